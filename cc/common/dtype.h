@@ -1,0 +1,10 @@
+// The element types that kernels store.
+#pragma once
+
+namespace jaxgpu {
+
+enum class DType { kFloat16, kBFloat16, kFloat32 };
+
+constexpr int size_of(DType type) { return type == DType::kFloat32 ? 4 : 2; }
+
+}  // namespace jaxgpu

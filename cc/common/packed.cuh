@@ -1,0 +1,66 @@
+// Short vectors of float16, bfloat16 or float32, held as they lie in memory.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace jaxgpu {
+
+using float16 = __half;
+using bfloat16 = __nv_bfloat16;
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Raw words rather than elements, so that nothing touches a load's registers, and so waits for
+// it, until an element is asked for. Addresses must be aligned to the vector's size, or to 16.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
+  static_assert(N * sizeof(T) % 4 == 0);
+  static constexpr int kWords = N * sizeof(T) / 4;
+
+  uint32_t words[kWords];
+
+  __device__ static Packed load(const void* from) { return *static_cast<const Packed*>(from); }
+  __device__ void store(void* to) const { *static_cast<Packed*>(to) = *this; }
+
+  // Rounds element(0), ..., element(N - 1) to nearest.
+  template <class Element>
+  __device__ static Packed from(Element element) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        packed.words[i] = __float_as_uint(element(i));
+      } else if constexpr (std::is_same_v<T, float16>) {
+        packed.words[i] = bit_cast<uint32_t>(__floats2half2_rn(element(2 * i), element(2 * i + 1)));
+      } else {
+        packed.words[i] =
+            bit_cast<uint32_t>(__floats2bfloat162_rn(element(2 * i), element(2 * i + 1)));
+      }
+    }
+    return packed;
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (std::is_same_v<T, float16>) {
+      const __half2 pair = bit_cast<__half2>(words[i / 2]);
+      return i % 2 ? __high2float(pair) : __low2float(pair);
+    } else {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    }
+  }
+};
+
+}  // namespace jaxgpu

@@ -1,0 +1,45 @@
+// Errors as returned values. Nothing in this library throws, aborts or prints.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <sstream>
+#include <string>
+#include <utility>
+
+namespace jaxgpu {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+struct [[nodiscard]] Status {
+  enum class Code { kOk, kInvalidArgument, kInternal };
+
+  Code code = Code::kOk;
+  std::string message;
+
+  bool ok() const { return code == Code::kOk; }
+};
+
+template <class... Parts>
+Status invalid_argument(const Parts&... parts) {
+  return {Status::Code::kInvalidArgument, concat(parts...)};
+}
+
+// `doing` completes the sentence "CUDA failed while ...".
+inline Status cuda_status(cudaError_t error, const char* doing) {
+  if (error == cudaSuccess) return {};
+  return {Status::Code::kInternal, concat("CUDA failed while ", doing, ": ",
+                                          cudaGetErrorString(error), " (", int{error}, ")")};
+}
+
+#define JAXGPU_TRY(...)                                                       \
+  do {                                                                        \
+    if (::jaxgpu::Status status = (__VA_ARGS__); !status.ok()) return status; \
+  } while (false)
+
+}  // namespace jaxgpu

@@ -1,0 +1,150 @@
+// The forward pass of V adjacent units of one row: everything but the product h @ w_hh.
+//
+// A step is cut into small calls so that a kernel can put all but `add_recurrent` and `step` off
+// its critical path:
+//
+//   inputs = fetch(0); begin(inputs); add_recurrent(...); step(); finish();
+#pragma once
+
+#include "common/memory.cuh"
+#include "rnn/cursor.cuh"
+
+namespace jaxgpu::rnn {
+
+template <class Cell, class T, int V>
+class ForwardStrand {
+  static constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
+
+ public:
+  struct Inputs {
+    Packed<T, V> projection[kGates];
+    uint32_t reset_after;
+  };
+
+  __device__ ForwardStrand(const ForwardArgs& args, Place place, int steps_done)
+      : args_(args),
+        cursor_(args.problem, args.masks, place, Pass::kForward, steps_done),
+        unit_(place.unit),
+        projection_(cursor_.track<const T>(args.projection, kGates, unit_)),
+        y_(cursor_.track<T>(args.y, 1, unit_)),
+        saved_pre_(cursor_.track<T>(args.residuals.preactivations, kSlots, unit_ * kSlots)),
+        saved_h_(cursor_.track<T>(args.residuals.h_before, 1, unit_)),
+        saved_c_(cursor_.track<float>(args.residuals.c_before, 1, unit_)) {
+    if (!cursor_.inside()) return;
+    load_states<Cell>(reset_state_, args.reset_state, cursor_.state_offset() + unit_);
+    if (!args.bias) return;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const int64_t bias_row = int64_t{place.layer} * kSlots + slot;
+      bias_[slot] = Packed<float, V>::load(args.bias + bias_row * pitch() + unit_);
+    }
+  }
+
+  // Takes up the caller's state, ready for the first step.
+  __device__ void start() {
+    if (cursor_.inside()) load_states<Cell>(state_, args_.initial, cursor_.state_offset() + unit_);
+    const bool reset = cursor_.reset_before(0);
+#pragma unroll
+    for (int i = 0; i < V; ++i) state_[i] = reset ? reset_state_[i] : state_[i];
+  }
+
+  // Between launches the state waits where the final state goes.
+  __device__ void resume() {
+    if (cursor_.inside()) load_states<Cell>(state_, args_.final, cursor_.state_offset() + unit_);
+  }
+
+  __device__ void store_state() const {
+    if (cursor_.inside()) store_states<Cell>(state_, args_.final, cursor_.state_offset() + unit_);
+  }
+
+  // Starts the loads of a step. A row in padding loads nothing, and its results are discarded.
+  __device__ void fetch(Inputs& inputs, int ahead) const {
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate) {
+      load_if(cursor_.active(ahead), inputs.projection[gate],
+              projection_.at(ahead) + gate * pitch());
+    }
+    inputs.reset_after = cursor_.reset_before(ahead + 1);
+  }
+
+  // Neighbouring lanes share cache sectors, so each asks for one gate only.
+  __device__ void prefetch(int ahead) const {
+    prefetch_to_l2_if(cursor_.active(ahead),
+ projection_.at(ahead) + threadIdx.x % kGates * pitch());
+    cursor_.prefetch_reset(ahead);
+  }
+
+  __device__ void begin(const Inputs& inputs) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      keeps_step_[i] = cursor_.live(i) && !inputs.reset_after;
+      otherwise_[i] = inputs.reset_after ? reset_state_[i] : state_[i];
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) pre_[i][slot] = bias_[slot][i];
+#pragma unroll
+      for (int gate = 0; gate < kGates; ++gate) pre_[i][gate] += inputs.projection[gate][i];
+    }
+    compute_now(pre_);
+    compute_now(otherwise_);
+  }
+
+  // Adds h @ w_hh, or part of it, to one gate.
+  __device__ void add_recurrent(int gate, const Packed<float, V>& sums) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) pre_[i][Cell::recurrent_slot(gate)] += sums[i];
+  }
+
+  __device__ void step() {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      before_[i] = state_[i];
+      const State after = Cell::step(args_.problem, pre_[i], state_[i]);
+      h_after_[i] = after.h;
+      state_[i] = keeps_step_[i] ? after : otherwise_[i];
+    }
+  }
+
+  // The next step's matrix operand.
+  __device__ Packed<T, V> h() const {
+    return Packed<T, V>::from([&](int i) { return state_[i].h; });
+  }
+
+  // Writes y and the residuals, and moves on.
+  __device__ void finish() {
+    const auto y = Packed<T, V>::from([&](int i) { return cursor_.live(i) ? h_after_[i] : 0.f; });
+    store_if(cursor_.inside(), y, y_.at());
+
+    const bool save = cursor_.inside() && args_.residuals.preactivations;
+    const auto pre =
+        Packed<T, V * kSlots>::from([&](int i) { return pre_[i / kSlots][i % kSlots]; });
+    const auto h = Packed<T, V>::from([&](int i) { return cursor_.active() ? before_[i].h : 0.f; });
+    const auto c = Packed<float, V>::from([&](int i) { return before_[i].c; });
+    store_if(save, pre, saved_pre_.at());
+    store_if(save, h, saved_h_.at());
+    if constexpr (Cell::kHasC) store_if(save, c, saved_c_.at());
+
+    advance(cursor_, projection_, y_, saved_pre_, saved_h_, saved_c_);
+  }
+
+  __device__ const Cursor& cursor() const { return cursor_; }
+
+ private:
+  __device__ int pitch() const { return args_.problem.pitch; }
+
+  const ForwardArgs& args_;
+  Cursor cursor_;
+  int unit_;
+  Track<const T> projection_;
+  Track<T> y_, saved_pre_, saved_h_;
+  Track<float> saved_c_;
+  Packed<float, V> bias_[kSlots] = {};
+  State state_[V], reset_state_[V];
+
+  // The step in progress.
+  State before_[V];
+  float pre_[V][kSlots], h_after_[V];
+  bool keeps_step_[V];  // Whether the next step starts from this one's result,
+  State otherwise_[V];  // and if not, from what.
+};
+
+}  // namespace jaxgpu::rnn
