@@ -14,18 +14,17 @@ namespace jaxgpu {
 
 // A store of 4, 8 or 16 bytes from the words `w`. Operands 0 to 2 are the condition, the address
 // and one that `tail` may use.
-#define JAXGPU_STORE_IF(op, tail, w, bytes, ...)                                            \
-  if constexpr ((bytes) == 4) {                                                             \
-    asm volatile(JAXGPU_IF(op ".b32 [%1], %3" tail)::__VA_ARGS__, "r"((w)[0]) : "memory");  \
-  } else if constexpr ((bytes) == 8) {                                                      \
-    asm volatile(JAXGPU_IF(op ".v2.b32 [%1], {%3,%4}" tail)::__VA_ARGS__, "r"((w)[0]),      \
-                 "r"((w)[1])                                                                \
-                 : "memory");                                                               \
-  } else {                                                                                  \
-    static_assert((bytes) == 16);                                                           \
-    asm volatile(JAXGPU_IF(op ".v4.b32 [%1], {%3,%4,%5,%6}" tail)::__VA_ARGS__, "r"((w)[0]), \
-                 "r"((w)[1]), "r"((w)[2]), "r"((w)[3])                                      \
-                 : "memory");                                                               \
+#define JAXGPU_STORE_IF(op, tail, w, bytes, ...)                                                   \
+  if constexpr ((bytes) == 4) {                                                                    \
+    asm volatile(JAXGPU_IF(op ".b32 [%1], %3" tail)::__VA_ARGS__, "r"((w)[0]) : "memory");         \
+  } else if constexpr ((bytes) == 8) {                                                             \
+    asm volatile(JAXGPU_IF(op ".v2.b32 [%1], {%3,%4}" tail)::__VA_ARGS__, "r"((w)[0]), "r"((w)[1]) \
+                 : "memory");                                                                      \
+  } else {                                                                                         \
+    static_assert((bytes) == 16);                                                                  \
+    asm volatile(JAXGPU_IF(op ".v4.b32 [%1], {%3,%4,%5,%6}" tail)::__VA_ARGS__, "r"((w)[0]),       \
+                 "r"((w)[1]), "r"((w)[2]), "r"((w)[3])                                             \
+                 : "memory");                                                                      \
   }
 
 // Leaves `to` as it is when `condition` is false.

@@ -24,19 +24,6 @@ __device__ __forceinline__ Packed<T, N> load_shared(uint32_t address) {
   return Packed<T, N>::load(__cvta_shared_to_generic(address));
 }
 
-// Sixteen bytes, which are zero when `condition` is false.
-template <class T>
-__device__ __forceinline__ Packed<T, 16 / sizeof(T)> load_shared_if(bool condition,
-                                                                    uint32_t address) {
-  Packed<T, 16 / sizeof(T)> value = {};
-  uint32_t* w = value.words;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.shared.v4.b32 {%0,%1,%2,%3}, [%5]; }"
-               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-               : "r"(int{condition}), "r"(address)
-               : "memory");
-  return value;
-}
-
 // Named barriers, within a block. `threads` counts those that arrive and those that wait.
 
 __device__ __forceinline__ void barrier_arrive(int id, int threads) {
@@ -56,9 +43,10 @@ __device__ __forceinline__ void mbarrier_init(uint32_t barrier) {
 }
 
 __device__ __forceinline__ void mbarrier_expect_if(bool condition, uint32_t barrier, int bytes) {
-  asm volatile(JAXGPU_IF("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2")::"r"(int{condition}),
-               "r"(barrier), "r"(bytes)
-               : "memory");
+  asm volatile(
+      JAXGPU_IF("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2")::"r"(int{condition}),
+      "r"(barrier), "r"(bytes)
+      : "memory");
 }
 
 __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, int parity) {

@@ -1,4 +1,4 @@
-// Errors as returned values. Nothing in this library throws, aborts or prints.
+// Errors as returned values. Nothing that XLA calls throws, aborts or prints.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -9,8 +9,7 @@
 
 namespace jaxgpu {
 
-// Take every part, then `check`. With no buffer it only measures, so the size that is asked for and
-// the layout that is used come from the same code. The contents start out as garbage.
+// Take every part, then `check`. The contents start out as garbage.
 class Workspace {
  public:
   static constexpr int64_t kAlignment = 16;  // All that XLA promises of the buffer itself.
@@ -23,8 +22,6 @@ class Workspace {
     used_ = start + bytes;
     return used_ <= capacity_ ? data_ + start : nullptr;
   }
-
-  int64_t used_bytes() const { return used_; }
 
   Status check() const {
     if (used_ <= capacity_) return {};

@@ -71,13 +71,15 @@ class BackwardStrand {
 
   // Starts the loads of a step. `inputs` must start out zero, which stands for an absent d_y.
   __device__ void fetch(Inputs& inputs, int ahead) const {
-    for_each_input(inputs, ahead, [](bool wanted, auto& to, auto* from) { load_if(wanted, to, from); });
+    for_each_input(inputs, ahead,
+                   [](bool wanted, auto& to, auto* from) { load_if(wanted, to, from); });
     inputs.reset_before = cursor_.reset_before(ahead);
   }
 
   __device__ void prefetch(int ahead) const {
     Inputs unused;
-    for_each_input(unused, ahead, [](bool wanted, auto&, auto* from) { prefetch_to_l2_if(wanted, from); });
+    for_each_input(unused, ahead,
+                   [](bool wanted, auto&, auto* from) { prefetch_to_l2_if(wanted, from); });
     cursor_.prefetch_reset(ahead);
   }
 

@@ -70,7 +70,7 @@ class ForwardStrand {
   // Neighbouring lanes share cache sectors, so each asks for one gate only.
   __device__ void prefetch(int ahead) const {
     prefetch_to_l2_if(cursor_.active(ahead),
- projection_.at(ahead) + threadIdx.x % kGates * pitch());
+                      projection_.at(ahead) + threadIdx.x % kGates * pitch());
     cursor_.prefetch_reset(ahead);
   }
 

@@ -22,8 +22,8 @@ struct StepwiseScratch {
 
   StepwiseScratch(const Problem& problem, Workspace& workspace) {
     for (void*& part : h) {
-      part = workspace.take(problem.layers() * problem.batch * problem.pitch *
-                            size_of(problem.dtype));
+      part =
+          workspace.take(problem.layers() * problem.batch * problem.pitch * size_of(problem.dtype));
     }
   }
 };

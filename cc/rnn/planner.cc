@@ -1,12 +1,21 @@
 #include "rnn/planner.h"
 
 #include <algorithm>
+#include <cmath>
+#include <initializer_list>
 
 namespace jaxgpu::rnn {
 namespace {
 
 Geometry geometry_of(const Problem& problem, Pass pass, const Tiling& tiling) {
   return geometry(tiling, pass, gate_count(problem.cell), size_of(problem.dtype));
+}
+
+// Parts that are nearly as busy as the busiest still get in its way.
+double soft_maximum(std::initializer_list<double> loads) {
+  double sum = 0;
+  for (const double load : loads) sum += load * load * load * load;
+  return std::sqrt(std::sqrt(sum));
 }
 
 }  // namespace
@@ -31,10 +40,34 @@ std::vector<Schedule> resident_schedules(const Problem& problem, Pass pass, cons
   return schedules;
 }
 
+// The constants are fitted to the output of benchmarks/sweep_schedules.cu.
 double cycles_per_step(const Problem& problem, Pass pass, const Schedule& schedule,
                        const Device& device) {
-  const Geometry g = geometry_of(problem, pass, kTilings[schedule.tiling]);
-  return ceil_div(problem.layers() * schedule.clusters_per_layer(problem), device.clusters[g.blocks]);
+  const Tiling& tiling = kTilings[schedule.tiling];
+  const Geometry g = geometry_of(problem, pass, tiling);
+  const int gates = gate_count(problem.cell), size = size_of(problem.dtype), tiles = schedule.tiles;
+
+  // One tile's turn in each part of a multiprocessor, whose four schedulers work side by side.
+  const double slabs = ceil_div(g.panels * g.splits, 4) * g.warp_slabs;
+  const double multiply = 280 + 33 * slabs + g.spill_bytes / 160.;
+  const double cell_warp = 25 * tiling.thread_units * gates;
+  const int bytes_sent = tiling.width * schedule.rows * (g.remote_sums ? 4 : size);
+  const double exchange = g.blocks > 1 ? bytes_sent / 18. : 0;
+
+  // A step lasts as long as one tile's round trip, or as the busiest part needs for all the tiles.
+  const double round_trip = multiply + cell_warp * ceil_div(schedule.tile_warps, 4) + exchange +
+                            (g.blocks > 1 ? 130 : 40);
+  const double step = soft_maximum({
+      round_trip,
+      tiles * multiply,
+      tiles * exchange * 1.5,
+      ceil_div(tiles * schedule.tile_warps, 4) * cell_warp * 1.7,
+      tiles * schedule.rows * std::min(tiling.units, problem.pitch) * gates * size / 5.,  // Memory.
+  });
+
+  const double load_weights = tiling.width * tiling.units * gates * size / 12.5;
+  const int64_t clusters = problem.layers() * schedule.clusters_per_layer(problem);
+  return ceil_div(clusters, device.clusters[g.blocks]) * (step + load_weights / problem.steps);
 }
 
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
@@ -42,19 +75,15 @@ Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device
   Plan best = {std::nullopt, Arithmetic::kTensorCore};
   if (limits.portable || !device.is_hopper() || problem.steps == 0) return best;
 
-  const auto cost = [&](const Schedule& schedule) {
-    return cycles_per_step(problem, pass, schedule, device);
-  };
+  double least = INFINITY;
   for (const Schedule& schedule : resident_schedules(problem, pass, device)) {
-    if (!best.resident || cost(schedule) < cost(*best.resident)) best.resident = schedule;
+    const double cycles = cycles_per_step(problem, pass, schedule, device);
+    if (cycles < least) {
+      least = cycles;
+      best.resident = schedule;
+    }
   }
   return best;
-}
-
-int64_t workspace_bytes(const Problem& problem, Pass pass) {
-  Workspace measure;
-  if (pass == Pass::kForward) StepwiseScratch(problem, measure);
-  return measure.used_bytes();
 }
 
 }  // namespace jaxgpu::rnn

@@ -27,7 +27,4 @@ std::vector<Schedule> resident_schedules(const Problem& problem, Pass pass, cons
 double cycles_per_step(const Problem& problem, Pass pass, const Schedule& schedule,
                        const Device& device);
 
-// The most scratch that any kernel needs. It depends on no device.
-int64_t workspace_bytes(const Problem& problem, Pass pass);
-
 }  // namespace jaxgpu::rnn

@@ -2,8 +2,8 @@
 //
 // Lane 4g + q holds m = 4g ... 4g + 3 and the q-th 16-byte *chunk* of k. That is not the order
 // that mma's documentation draws, but a sum does not care about the order of k as long as both
-// operands agree. In this one, the operand is a plain 16-byte load (chunk q of batch row g), and the
-// lane ends up with four adjacent sums for each of the rows 2q and 2q + 1.
+// operands agree. In this one, the operand is a plain 16-byte load (chunk q of batch row g), and
+// the lane ends up with four adjacent sums for each of the rows 2q and 2q + 1.
 #pragma once
 
 #include "common/integer.h"
@@ -98,8 +98,7 @@ class PanelSums {
 
   // This lane's four sums for row 2q + odd.
   __device__ Packed<float, 4> row(int odd) const {
-    return Packed<float, 4>::from(
-[&](int m) {
+    return Packed<float, 4>::from([&](int m) {
       const auto& d = d_[m / 2];
       const int i = m % 2 * 2 + odd;
       return kChains == 1 ? d[0][i] : d[0][i] + d[kChains - 1][i];

@@ -85,7 +85,9 @@ class Exchange {
     return parcel == kOperand ? kG.remote_operand : kG.remote_sums;
   }
 
-  __device__ static int stage(Turn turn) { return (2 * turn.tile + (turn.round & 1)) * kStageBytes; }
+  __device__ static int stage(Turn turn) {
+    return (2 * turn.tile + (turn.round & 1)) * kStageBytes;
+  }
   __device__ uint32_t mbarrier(Turn turn) const { return stages_ + stage(turn); }
 
   __device__ static constexpr int operand_offset(int row, int k) {
@@ -116,7 +118,8 @@ class Exchange {
   // Readies the turn's mbarrier for the round after next. One receiver does it, after its wait.
   template <Parcel kParcel>
   __device__ void rearm_if(bool leader, Turn turn) const {
-    if constexpr (is_remote(kParcel)) sm90::mbarrier_expect_if(leader, mbarrier(turn), remote_bytes_);
+    if constexpr (is_remote(kParcel))
+      sm90::mbarrier_expect_if(leader, mbarrier(turn), remote_bytes_);
   }
 
   uint32_t stages_;
@@ -146,18 +149,6 @@ class CellPort : Exchange<L> {
                         (Base::operand_offset(0, gate * L::kUnits) - Base::kOperandStart);
     const auto rounded = round_for_mma(values);
     if constexpr (kG.remote_operand) {
-#ifdef GATHER
-      constexpr int kW = Packed<T, V>::kWords, kLanes = 4 / kW;
-      if constexpr (kLanes > 1 && kG.blocks >= 8) {
-      Chunk<T> chunk;
-      const int sub = threadIdx.x % kLanes;
-#pragma unroll
-      for (int w = 0; w < 4; ++w) chunk.words[w] = __shfl_sync(~0u, rounded.words[w % kW], w / kW, kLanes);
-#pragma unroll
-      for (int b = 0; b < kG.blocks; b += kLanes) sm90::send_if(true, chunk, b + sub, to - sub * kW * 4, this->mbarrier(turn));
-      return;
-      }
-#endif
 #pragma unroll
       for (int block = 0; block < L::kBlocks; ++block) {
         sm90::send_if(true, rounded, block, to, this->mbarrier(turn));
@@ -215,14 +206,10 @@ class MultiplierPort : Exchange<L> {
 
   __device__ void await_operand(Turn turn) const { this->template await<Base::kOperand>(turn); }
 
-  // Rows that the tile lacks cost no bandwidth.
+  // Rows that the tile lacks hold garbage, which reaches only their own sums. Those are not sent.
   __device__ Chunk<T> read_operand(Turn turn, int slab) const {
-#ifdef NOPRED
-    return sm90::load_shared<T, kChunkSize<T>>(operand_ + Base::stage(turn) + slab * kTileRows * kSlabBytes);
-#else
-    return sm90::load_shared_if<T>(lane_group() < rows_,
-                                   operand_ + Base::stage(turn) + slab * kTileRows * kSlabBytes);
-#endif
+    return sm90::load_shared<T, kChunkSize<T>>(operand_ + Base::stage(turn) +
+                                               slab * kTileRows * kSlabBytes);
   }
 
   template <class Sums>

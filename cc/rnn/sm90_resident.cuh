@@ -21,7 +21,8 @@
 namespace jaxgpu::rnn {
 
 inline constexpr int kResidentThreads = (kMultiplierWarps + kCellWarps) * kWarpSize;
-static_assert(kMultiplierWarps == 8 && kCellWarps == 8, "Layout shares out registers on this basis");
+static_assert(kMultiplierWarps == 8 && kCellWarps == 8,
+              "Layout shares out registers on this basis");
 
 // Cell warps load one step ahead, from lines that they asked L2 for this many steps ahead.
 inline constexpr int kPrefetchSteps = 6;
@@ -32,7 +33,8 @@ class Multiplier {
   static constexpr Geometry kG = L::kGeometry;
   static constexpr int kSpilledSlabs = kG.warp_slabs - kG.held_slabs;
   static constexpr int kFragmentBytes = kWarpSize * sizeof(Chunk<T>);
-  using Sums = PanelSums<L::kMultiplierRegisters - L::kWeightRegisters >= 40 && kSpilledSlabs == 0 ? 2 : 1>;
+  using Sums =
+      PanelSums<L::kMultiplierRegisters - L::kWeightRegisters >= 40 && kSpilledSlabs == 0 ? 2 : 1>;
 
  public:
   // Loads this warp's weights, to registers as far as they go and then to `spill_area`.
@@ -104,7 +106,8 @@ class Multiplier {
 
   // Each lane reads back only what it wrote, so this needs no barrier.
   __device__ uint32_t spilled(int p, int s, int fragment) const {
-    return spill_area_ + ((p * kMultiplierWarps * kSpilledSlabs + s) * 4 + fragment) * kFragmentBytes;
+    return spill_area_ +
+           ((p * kMultiplierWarps * kSpilledSlabs + s) * 4 + fragment) * kFragmentBytes;
   }
 
   // Held and spilled slabs take turns, to keep tensor cores and shared memory busy together.
@@ -180,8 +183,7 @@ Status launch_resident(const typename Cells::Args& args, const Schedule& schedul
     const auto kernel = resident_kernel<Cells, L>;
     const int64_t clusters = args.problem.layers() * schedule.clusters_per_layer(args.problem);
     const Grid grid = {clusters * L::kBlocks, kResidentThreads,
-                       L::kGeometry.shared_bytes(schedule.tiles),
-                       L::kClustered ? L::kBlocks : 0};
+                       L::kGeometry.shared_bytes(schedule.tiles), L::kClustered ? L::kBlocks : 0};
     JAXGPU_TRY(allow_large_launches(kernel, device.shared_bytes));
     return launch(kernel, grid, stream, args, schedule);
   });

@@ -203,8 +203,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const Cursor last(problem, {}, corner, Pass::kBackward, round - 1);
     const int64_t row_pitch = int64_t{problem.time_major ? 1 : problem.steps} * problem.directions *
                               Cell::kGates * problem.pitch;
-    product.compute(problem, args.w_hh, corner, last.track<const T>(d_recurrent, Cell::kGates, 0).at(),
-                    row_pitch);
+    product.compute(problem, args.w_hh, corner,
+                    last.track<const T>(d_recurrent, Cell::kGates, 0).at(), row_pitch);
     product.read([&](int, const auto& sums) { strand.add_recurrent(sums); });
     strand.close_step();
   }

@@ -37,13 +37,14 @@ struct Tiling {
 
 // Each is compiled for every cell, dtype and pass.
 inline constexpr Tiling kTilings[] = {
-    {32, 32, 2},  {64, 64, 2},  {64, 64, 4},  {128, 128, 2}, {128, 128, 4}, {128, 64, 2}, {128, 32, 2},
-    {192, 64, 2}, {256, 64, 2}, {256, 64, 4}, {256, 32, 2},  {384, 32, 2},  {512, 32, 2}, {512, 32, 4},
+    {32, 32, 2},  {64, 64, 2},  {64, 64, 4},  {128, 128, 2}, {128, 128, 4},
+    {128, 64, 2}, {128, 32, 2}, {256, 64, 2}, {256, 64, 4},  {256, 32, 2},
+    {384, 32, 2}, {512, 32, 2}, {512, 32, 4},
 };
 inline constexpr int kTilingCount = std::size(kTilings);
 
 struct Geometry {
-  int blocks;  // In a cluster.
+  int blocks;                        // In a cluster.
   bool remote_operand, remote_sums;  // Which hand-over crosses the cluster, if either.
 
   int panels, slabs;  // Of the block's weights.
@@ -89,11 +90,8 @@ constexpr Geometry geometry(Tiling tiling, Pass pass, int gates, int element_byt
   g.held_slabs = std::min(g.warp_slabs, kRegisterSlabs / g.warp_panels);
 
   g.sum_parts = g.remote_sums ? g.blocks : g.splits;
-#ifdef PAD_REMOTE
-  g.sum_pitch = (g.remote_sums ? tiling.units : m) + 4;
-#else
-  g.sum_pitch = g.remote_sums ? tiling.units : m + 4;  // + 4 spreads a warp's stores over the banks.
-#endif
+  // The 4 spreads a warp's stores over the banks. Stores from another block gain nothing by it.
+  g.sum_pitch = g.remote_sums ? tiling.units : m + 4;
 
   g.spill_bytes = g.panels * g.splits * (g.warp_slabs - g.held_slabs) * kPanelSize * kSlabBytes;
   g.operand_bytes = g.slabs * kTileRows * kSlabBytes;
