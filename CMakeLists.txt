@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+project(jaxgpu LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+function(ask_python variable code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+function(find_in_wheel variable wheel path)
+  ask_python(found
+    "from importlib.metadata import distribution as d; print(d('${wheel}').locate_file('${path}'))")
+  set(${variable} "${found}" PARENT_SCOPE)
+endfunction()
+
+# The compiler is the one from PyPI, whatever the system has, unless the caller names another.
+if(NOT DEFINED CMAKE_CUDA_COMPILER)
+  find_in_wheel(cuda_root nvidia-cuda-nvcc nvidia/cu13)
+  set(CMAKE_CUDA_COMPILER "${cuda_root}/bin/nvcc")
+  string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${cuda_root}/lib\"")  # nvcc itself looks in lib64.
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+enable_language(CUDA)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE cc)
+target_include_directories(settings SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+add_library(hopper OBJECT cc/rnn/sm90_resident_forward.cu cc/rnn/sm90_resident_backward.cu)
+target_link_libraries(hopper PUBLIC settings)
+
+# sm_80 code also runs on sm_86 and sm_89. The driver compiles the PTX for anything after sm_90.
+add_library(kernels STATIC cc/common/device.cu cc/rnn/planner.cc cc/rnn/stepwise.cu)
+set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "75-real;80-real;90")
+target_link_libraries(kernels PUBLIC hopper)
+
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+find_package(nanobind CONFIG REQUIRED)
+find_in_wheel(xla_headers jaxlib jaxlib/include)
+ask_python(jaxlib_version "from importlib.metadata import version; print(version('jaxlib'))")
+
+# A top-level module, so that Python finds it even where a source checkout shadows the package.
+nanobind_add_module(_jaxgpu_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+                    cc/module.cc cc/common/call.cc cc/rnn/handler.cc)
+target_include_directories(_jaxgpu_cuda SYSTEM PRIVATE "${xla_headers}")
+target_compile_definitions(_jaxgpu_cuda PRIVATE JAXGPU_JAXLIB_VERSION="${jaxlib_version}")
+target_link_libraries(_jaxgpu_cuda PRIVATE kernels)
+target_link_options(_jaxgpu_cuda PRIVATE LINKER:--exclude-libs,ALL)  # Our cudart stays ours.
+install(TARGETS _jaxgpu_cuda LIBRARY DESTINATION .)
+install(FILES cc/_jaxgpu_cuda.pyi DESTINATION .)
+
+add_executable(sweep_schedules EXCLUDE_FROM_ALL benchmarks/sweep_schedules.cu)
+target_link_libraries(sweep_schedules PRIVATE kernels)

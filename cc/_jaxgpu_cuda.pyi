@@ -1,0 +1,56 @@
+from collections.abc import Sequence
+
+JAXLIB_VERSION: str  # Whose FFI headers the handlers were built with.
+CUDA_VERSION: int  # 1000 * major + 10 * minor
+RNN_TILINGS: int
+
+def handlers() -> dict[str, object]:
+    """Each custom call's handler, by target name."""
+
+def checkers() -> dict[str, object]:
+    """Handlers for the CPU that validate a call as the real ones do, and compute nothing."""
+
+class Device:
+    def __init__(
+        self, compute_capability: int, shared_bytes: int, clusters: Sequence[int]
+    ) -> None: ...
+    @property
+    def compute_capability(self) -> int: ...
+    @property
+    def shared_bytes(self) -> int: ...
+    @property
+    def clusters(self) -> list[int]: ...
+
+def query_device(ordinal: int, /) -> Device: ...
+
+class RnnSchedule:
+    @property
+    def tiling(self) -> int: ...
+    @property
+    def tiles(self) -> int: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def block_units(self) -> int: ...
+
+class RnnPlan:
+    @property
+    def resident(self) -> RnnSchedule | None: ...
+    @property
+    def tensor_cores(self) -> bool: ...
+
+def plan_rnn(
+    device: Device,
+    *,
+    cell: str,
+    itemsize: int,
+    layers: int,
+    steps: int,
+    batch: int,
+    hidden: int,
+    backward: bool,
+    portable: bool,
+    tensor_cores: bool,
+) -> RnnPlan: ...

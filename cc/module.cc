@@ -1,0 +1,85 @@
+// The Python extension: the table of custom calls, and a view of the device and the planner.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cmath>
+#include <stdexcept>
+
+#include "common/device.h"
+#include "rnn/handler.h"
+#include "rnn/planner.h"
+
+namespace jaxgpu {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+nb::dict handlers(XLA_FFI_Handler* Target::* which) {
+  nb::dict table;
+  for (const Target& target : rnn::targets()) {
+    table[target.name] = nb::capsule(reinterpret_cast<void*>(target.*which));
+  }
+  return table;
+}
+
+void bind_device(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<int, int, decltype(Device::clusters)>(), "compute_capability"_a,
+           "shared_bytes"_a, "clusters"_a)
+      .def_ro("compute_capability", &Device::compute_capability)
+      .def_ro("shared_bytes", &Device::shared_bytes)
+      .def_ro("clusters", &Device::clusters);
+
+  module.def("query_device", [](int ordinal) {
+    Device device;
+    const Status status = query_device(ordinal, &device);
+    if (!status.ok()) throw std::runtime_error(status.message);
+    return device;
+  });
+}
+
+void bind_rnn_planner(nb::module_& module) {
+  using namespace rnn;
+  nb::class_<Schedule>(module, "RnnSchedule")
+      .def_ro("tiling", &Schedule::tiling)
+      .def_ro("tiles", &Schedule::tiles)
+      .def_ro("rows", &Schedule::rows)
+      .def_prop_ro("width", [](const Schedule& s) { return kTilings[s.tiling].width; })
+      .def_prop_ro("block_units", [](const Schedule& s) { return kTilings[s.tiling].units; });
+  nb::class_<Plan>(module, "RnnPlan")
+      .def_ro("resident", &Plan::resident)
+      .def_prop_ro("tensor_cores", [](const Plan& p) { return p.arithmetic != Arithmetic::kFma; });
+  module.attr("RNN_TILINGS") = kTilingCount;
+
+  module.def(
+      "plan_rnn",
+      [](const Device& device, std::string_view cell, int itemsize, int layers, int steps,
+         int batch, int hidden, bool backward, bool portable, bool tensor_cores) {
+        const auto kind = parse_cell(cell);
+        if (!kind) throw std::invalid_argument(concat("unknown cell ", cell));
+        const DType type = itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
+        const int pitch = round_up(hidden, kUnitAlignment);
+        const Problem problem = {*kind,  type,  layers, 1,     steps,   batch,
+                                 hidden, pitch, true,   false, INFINITY};
+        return plan(problem, backward ? Pass::kBackward : Pass::kForward, {portable, tensor_cores},
+                    device);
+      },
+      "device"_a, nb::kw_only(), "cell"_a, "itemsize"_a, "layers"_a, "steps"_a, "batch"_a,
+      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a);
+}
+
+}  // namespace
+}  // namespace jaxgpu
+
+NB_MODULE(_jaxgpu_cuda, module) {
+  using namespace jaxgpu;
+  module.attr("JAXLIB_VERSION") = JAXGPU_JAXLIB_VERSION;
+  module.attr("CUDA_VERSION") = CUDART_VERSION;
+  module.def("handlers", [] { return handlers(&Target::run); });
+  module.def("checkers", [] { return handlers(&Target::check); });
+  bind_device(module);
+  bind_rnn_planner(module);
+}

@@ -1,0 +1,188 @@
+#include "rnn/handler.h"
+
+#include <string>
+
+#include "rnn/planner.h"
+
+namespace jaxgpu::rnn {
+namespace {
+
+// Kernels keep single dimensions in 32 bits, with room to count a little past the end.
+constexpr int64_t kMaxDimension = int64_t{1} << 30;
+
+Need needed_if(bool condition) { return condition ? Need::kRequired : Need::kUnused; }
+
+// What the two passes share: the problem, the shapes that follow from it, and the choice of kernel.
+class Job {
+ protected:
+  // `sequence` names an operand of rank 6 that starts [..., R].
+  Job(Call& call, std::string_view sequence) {
+    const auto cell_name = call.attribute<std::string_view>("cell");
+    const auto cell = parse_cell(cell_name);
+    call.require(cell.has_value(), "cell must be lstm, gru, tanh or relu, got ", cell_name);
+
+    const Shape tokens = call.shape(sequence, 6, kMaxDimension);
+    const int64_t pitch = call.shape("w_hh", 5, kMaxDimension / 4)[2];
+    const int64_t hidden = call.attribute<int64_t>("hidden");
+    call.require(tokens[3] == 1 || tokens[3] == 2, "there must be 1 or 2 directions, got ",
+                 tokens[3]);
+    call.require(0 <= hidden && hidden <= pitch && pitch % kUnitAlignment == 0, "w_hh must hold ",
+                 hidden, " units, padded to a multiple of ", kUnitAlignment, ", got ", pitch);
+
+    Problem& p = problem_;
+    p.cell = cell.value_or(CellKind::kTanh);
+    p.dtype = call.float_type("w_hh");
+    p.time_major = call.attribute<bool>("time_major");
+    p.reverse = call.attribute<bool>("reverse");
+    p.cell_clip = call.attribute<float>("cell_clip");
+    p.groups = tokens[0];
+    p.steps = tokens[p.time_major ? 1 : 2];
+    p.batch = tokens[p.time_major ? 2 : 1];
+    p.directions = tokens[3];
+    p.hidden = hidden;
+    p.pitch = pitch;
+    call.require(p.cell_clip > 0, "cell_clip must be positive, got ", p.cell_clip);
+    call.require(!p.reverse || p.directions == 1, "reverse needs 1 direction, got 2");
+    call.require(p.layers() <= kMaxDimension, "too many sets of weights: ", p.layers());
+
+    limits_ = {call.attribute<bool>("portable"), call.attribute<bool>("tensor_cores")};
+  }
+
+  ffi::DataType type() const { return xla_type(problem_.dtype); }
+  bool has_c() const { return problem_.cell == CellKind::kLstm; }
+  int gates() const { return gate_count(problem_.cell); }
+  int slots() const { return slot_count(problem_.cell); }
+
+  // [...] + tail
+  Shape per_token(const Shape& tail) const {
+    const Problem& p = problem_;
+    Shape shape = {p.groups, p.time_major ? p.steps : p.batch, p.time_major ? p.batch : p.steps};
+    shape.insert(shape.end(), tail.begin(), tail.end());
+    return shape;
+  }
+
+  // [N, R] + tail
+  Shape per_layer(const Shape& tail) const {
+    Shape shape = {problem_.groups, problem_.directions};
+    shape.insert(shape.end(), tail.begin(), tail.end());
+    return shape;
+  }
+
+  Shape unit_shape() const { return per_token({problem_.directions, problem_.pitch}); }
+  Shape gate_shape() const { return per_token({problem_.directions, gates(), problem_.pitch}); }
+  Shape slot_shape() const { return per_token({problem_.directions, problem_.pitch, slots()}); }
+  Shape state_shape() const { return per_layer({problem_.batch, problem_.pitch}); }
+
+  const void* w_hh(Call& call) const {
+    return call.operand("w_hh", type(), per_layer({problem_.pitch, gates(), problem_.pitch}));
+  }
+
+  Masks masks(Call& call) const {
+    const Shape rows = {problem_.groups, problem_.batch};
+    return {call.operand<int32_t>("lengths", ffi::S32, rows, Need::kOptional),
+            call.operand<uint8_t>("resets", ffi::PRED, per_token({}), Need::kOptional)};
+  }
+
+  // The buffers are named `stem` + "h" and `stem` + "c".
+  States<const float> state_operands(Call& call, const std::string& stem) const {
+    return {call.operand<float>(stem + "h", ffi::F32, state_shape(), Need::kOptional),
+            call.operand<float>(stem + "c", ffi::F32, state_shape(),
+                                has_c() ? Need::kOptional : Need::kUnused)};
+  }
+
+  States<float> state_results(Call& call, const std::string& stem, bool wanted = true) const {
+    return {call.result<float>(stem + "h", ffi::F32, state_shape(), needed_if(wanted)),
+            call.result<float>(stem + "c", ffi::F32, state_shape(), needed_if(wanted && has_c()))};
+  }
+
+  template <class Args, class... Scratch>
+  Status run(Pass pass, cudaStream_t stream, const Args& args, const Scratch&... scratch) const {
+    if (problem_.groups == 0 || problem_.batch == 0 || problem_.pitch == 0) return {};
+    Device device;
+    JAXGPU_TRY(query_current_device(&device));
+    const Plan chosen = plan(problem_, pass, limits_, device);
+    return chosen.resident ? run_resident(args, *chosen.resident, device, stream)
+                           : run_stepwise(args, scratch..., chosen.arithmetic, stream);
+  }
+
+  Problem problem_ = {};
+  Limits limits_;
+};
+
+class Forward : Job {
+ public:
+  static constexpr const char* kName = "jaxgpu_rnn_forward_v1";
+
+  explicit Forward(Call& call) : Job(call, "projection"), scratch_(problem_, call.workspace()) {
+    args_.problem = problem_;
+    args_.projection = call.operand("projection", type(), gate_shape());
+    args_.w_hh = w_hh(call);
+    args_.bias = call.operand<float>("bias", ffi::F32, per_layer({slots(), problem_.pitch}),
+                                     Need::kOptional);
+    args_.masks = masks(call);
+    args_.initial = state_operands(call, "initial_");
+    args_.reset_state = state_operands(call, "reset_");
+
+    args_.y = call.result("y", type(), unit_shape());
+    args_.final = state_results(call, "final_");
+    const bool save = call.has_result("preactivations");
+    args_.residuals = {
+        call.result("preactivations", type(), slot_shape(), needed_if(save)),
+        call.result("h_before", type(), unit_shape(), needed_if(save)),
+        call.result<float>("c_before", ffi::F32, unit_shape(), needed_if(save && has_c())),
+    };
+  }
+
+  Status launch(cudaStream_t stream) const { return run(Pass::kForward, stream, args_, scratch_); }
+
+ private:
+  ForwardArgs args_ = {};
+  StepwiseScratch scratch_;
+};
+
+class Backward : Job {
+ public:
+  static constexpr const char* kName = "jaxgpu_rnn_backward_v1";
+
+  explicit Backward(Call& call) : Job(call, "preactivations") {
+    args_.problem = problem_;
+    args_.w_hh = w_hh(call);
+    args_.masks = masks(call);
+    args_.residuals = {
+        call.operand("preactivations", type(), slot_shape()),
+        call.operand("h_before", type(), unit_shape()),
+        call.operand<float>("c_before", ffi::F32, unit_shape(), needed_if(has_c())),
+    };
+    args_.d_y = call.operand("d_y", type(), unit_shape(), Need::kOptional);
+    args_.d_final = state_operands(call, "d_final_");
+
+    args_.d_projection = call.result("d_projection", type(), gate_shape());
+    args_.d_recurrent =
+        call.result("d_recurrent", type(), gate_shape(), needed_if(slots() != gates()));
+    args_.d_bias = call.result<float>(
+        "d_bias", ffi::F32, per_layer({problem_.batch, slots(), problem_.pitch}), Need::kOptional);
+    args_.d_initial = state_results(call, "d_initial_");
+    args_.d_reset_state = state_results(call, "d_reset_", call.has_result("d_reset_h"));
+  }
+
+  Status launch(cudaStream_t stream) const { return run(Pass::kBackward, stream, args_); }
+
+ private:
+  BackwardArgs args_ = {};
+};
+
+}  // namespace
+
+std::vector<Target> targets() {
+  return {Handlers<Forward>::target(), Handlers<Backward>::target()};
+}
+
+std::optional<CellKind> parse_cell(std::string_view name) {
+  if (name == "lstm") return CellKind::kLstm;
+  if (name == "gru") return CellKind::kGru;
+  if (name == "tanh") return CellKind::kTanh;
+  if (name == "relu") return CellKind::kRelu;
+  return std::nullopt;
+}
+
+}  // namespace jaxgpu::rnn
