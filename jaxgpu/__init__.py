@@ -1,0 +1,21 @@
+"""CUDA kernels for JAX, with the same maths in plain JAX on every other back end."""
+
+from jaxgpu._inspect import explain, residual_bytes, workspace_bytes
+from jaxgpu._rnn.api import elman, elman_step, gru, gru_step, lstm, lstm_step
+from jaxgpu._rnn.weights import LSTMState, RNNWeights
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LSTMState",
+    "RNNWeights",
+    "elman",
+    "elman_step",
+    "explain",
+    "gru",
+    "gru_step",
+    "lstm",
+    "lstm_step",
+    "residual_bytes",
+    "workspace_bytes",
+]

@@ -1,0 +1,102 @@
+"""Argument checks that all ops share. Each error names the op, the rule and what arrived."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Implementation: TypeAlias = Literal["cuda", "portable", "jax"] | None
+
+FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+
+T = TypeVar("T")
+
+
+def one_of(op: str, name: str, value: T, choices: Sequence[object]) -> T:
+    if not isinstance(value, str | None) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{op}: {name} must be one of {listed}, got {value!r}.")
+    return value
+
+
+def flag(op: str, name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise ValueError(f"{op}: {name} must be a Python bool, got {value!r}.{static_hint(value)}")
+    return bool(value)
+
+
+def size(op: str, name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(
+            f"{op}: {name} must be an integer of at least {least}, got {value!r}."
+            + static_hint(value)
+        )
+    return int(value)
+
+
+def static_hint(value: object) -> str:
+    traced = isinstance(value, jax.core.Tracer)
+    return " It shapes the program, so under jit it must be static." if traced else ""
+
+
+def implementation(op: str, value: Implementation, dtype: np.dtype[Any]) -> Implementation:
+    """The implementation to use: float64 has only the reference."""
+    one_of(op, "implementation", value, (None, "cuda", "portable", "jax"))
+    if dtype != np.float64:
+        return value
+    if value in ("cuda", "portable"):
+        raise ValueError(
+            f"{op}: implementation={value!r} needs float16, bfloat16 or float32 data, got float64."
+        )
+    return "jax"
+
+
+def array(op: str, name: str, value: object) -> jax.Array | np.ndarray:
+    """`value` as an array, left on the host and in its own dtype if it is not yet JAX's."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+            return jnp.asarray(value)
+        converted = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{op}: {name} must be an array: {error}") from None
+    if converted.dtype.kind in "OSU":
+        raise TypeError(f"{op}: {name} must be an array of numbers, got {type(value).__name__}.")
+    return converted
+
+
+def float_dtype(op: str, name: str, dtype: object) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {dtype}.")
+
+
+def floats(op: str, name: str, value: object) -> jax.Array:
+    converted = array(op, name, value)
+    float_dtype(op, name, converted.dtype)
+    return jnp.asarray(converted)
+
+
+def shape(
+    op: str,
+    name: str,
+    value: jax.Array | np.ndarray,
+    axes: str,
+    expected: tuple[int, ...],
+    hint: str = "",
+) -> None:
+    """`axes` spells out the rule, as in "[H, 4*H]"."""
+    if value.shape != expected:
+        message = f"{op}: {name} must be {axes} = {expected}, got {value.shape}."
+        raise ValueError(f"{message}\n{hint}" if hint else message)
+
+
+def lengths(op: str, value: object, batch: tuple[int, ...], limit: int) -> jax.Array:
+    """Lengths as int32, clamped to 0..limit before any narrowing can wrap them around."""
+    given = array(op, "lengths", value)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"{op}: lengths must be integers, got {given.dtype}.")
+    shape(op, "lengths", given, "[*batch]", batch)
+    return jnp.asarray(given.clip(0, min(limit, jnp.iinfo(given.dtype).max)).astype(np.int32))

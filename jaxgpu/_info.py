@@ -1,0 +1,70 @@
+"""What is installed, and what will run on each device."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+import jaxgpu
+from jaxgpu.ffi import loader
+
+
+def main() -> int:
+    """Prints the report. The status is 1 if there is a device that jaxgpu cannot use."""
+    _print("jaxgpu", jaxgpu.__version__)
+    _print("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _print("jax", f"{jax.__version__}, jaxlib {metadata.version('jaxlib')}")
+    _print("gpu plugin", _plugins())
+    _print("kernels", _kernels())
+    try:
+        devices = jax.local_devices()
+    except RuntimeError as error:
+        _print("devices", f"JAX cannot start: {error}")
+        return 1
+
+    status = 0
+    for device in devices:
+        _print(f"device {device.id}", f"{device.device_kind} ({device.platform})")
+        try:
+            _print("  tier", _tier(device))
+        except RuntimeError as error:
+            _print("  tier", f"none: {error}")
+            status = 1
+    return status
+
+
+def _print(label: str, value: str) -> None:
+    print(f"{label:<12}{value}")
+
+
+def _plugins() -> str:
+    found = []
+    for name in ("jax-cuda13-plugin", "jax-cuda12-plugin"):
+        found += [f"{name} {plugin.version}" for plugin in metadata.distributions(name=name)]
+    if not found and Path("/proc/driver/nvidia/version").exists():
+        return 'none, though there is an NVIDIA driver: pip install "jax[cuda13]"'
+    return ", ".join(found) or "none"
+
+
+def _kernels() -> str:
+    try:
+        extension = loader.extension()
+    except RuntimeError as error:
+        return str(error)
+    major, minor = divmod(extension.CUDA_VERSION // 10, 100)
+    return f"loaded; built with CUDA {major}.{minor} and jaxlib {extension.JAXLIB_VERSION}"
+
+
+def _tier(device: jax.Device) -> str:
+    facts = loader.query(device)
+    if facts is None:
+        return "reference (plain JAX), as this is not an NVIDIA GPU"
+    capability = facts.compute_capability
+    if capability == 90:
+        return "hopper (sm_90): resident and stepwise kernels on tensor cores"
+    if capability >= 80:
+        return f"portable (sm_{capability}): stepwise kernels on tensor cores"
+    if capability >= 75:
+        return f"portable (sm_{capability}): stepwise kernels by FMA"
+    raise RuntimeError(f"the kernels need sm_75 or later, and this is sm_{capability}")

@@ -1,0 +1,73 @@
+"""Questions about the jaxgpu calls in a function, answered by tracing it."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxgpu.ffi import loader
+from jaxgpu.ffi.primitive import Call
+
+
+def workspace_bytes(fn: Callable[..., Any], *args: Any) -> int:
+    """The largest scratch buffer that a jaxgpu call in `fn(*args)` asks of XLA on CUDA.
+
+    Arguments may be `jax.ShapeDtypeStruct`s, and no GPU is needed.
+    """
+    return max((call.workspace_bytes() for call in _calls(_trace(fn, args))), default=0)
+
+
+def residual_bytes(fn: Callable[..., Any], *args: Any) -> int:
+    """What the jaxgpu calls in `fn(*args)` would keep on CUDA for a backward pass.
+
+    This is cuDNN's reserve space: it leaves out the calls' own arguments. A call in a `scan`
+    counts once for each iteration, and a `cond` as its largest branch. Arguments may be
+    `jax.ShapeDtypeStruct`s, and no GPU is needed.
+    """
+    return _kept(_trace(fn, args))
+
+
+def explain(fn: Callable[..., Any], *args: Any) -> list[str]:
+    """One line for each jaxgpu call in `fn(*args)`, with what runs it on the default device.
+
+    Calls with `implementation="jax"` or in float64 are ordinary JAX code, and are not listed.
+
+    >>> jaxgpu.explain(jaxgpu.gru, x, weights)  # doctest: +SKIP
+    ['gru forward: resident Hopper kernel, 128 units a block, 4 rows a cluster']
+    """
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    facts = loader.query(device)
+    return [call.explain(facts) for call in _calls(_trace(fn, args))]
+
+
+def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> core.Jaxpr:
+    # A new function each time, as make_jaxpr needs one that it can hash and refer to weakly.
+    jaxpr: core.Jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(*args).jaxpr
+    return jaxpr
+
+
+def _calls(jaxpr: core.Jaxpr) -> Iterator[Call]:
+    for equation in jaxpr.eqns:
+        if call := Call.of(equation):
+            yield call
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _calls(inner)
+
+
+def _kept(jaxpr: core.Jaxpr) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        if call := Call.of(equation):
+            total += sum(math.prod(s.shape) * s.dtype.itemsize for s in call.residuals().values())
+        inner = [_kept(inner) for inner in core.jaxprs_in_params(equation.params)]
+        if equation.primitive is core.primitives.cond_p:
+            total += max(inner)
+        elif equation.primitive is core.primitives.scan_p:
+            total += sum(inner) * equation.params["length"]
+        else:
+            total += sum(inner)
+    return total

@@ -1,0 +1,201 @@
+"""The public recurrent functions."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxgpu import _checks, _precision
+from jaxgpu._checks import Implementation
+from jaxgpu._precision import PrecisionLike
+from jaxgpu._rnn import checks, layer
+from jaxgpu._rnn.spec import Config
+from jaxgpu._rnn.weights import LSTMState, RNNWeights
+
+Weights: TypeAlias = RNNWeights | Sequence[RNNWeights]
+LSTMStateLike: TypeAlias = LSTMState | tuple[ArrayLike, ArrayLike]
+Activation: TypeAlias = Literal["tanh", "relu"]
+
+
+def lstm(
+    x: ArrayLike,
+    weights: Weights,
+    state: LSTMStateLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reset_state: LSTMStateLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    cell_clip: float | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, LSTMState]:
+    """Runs an LSTM over a sequence, with PyTorch's equations.
+
+    >>> weights = RNNWeights.init(jax.random.key(0), "lstm", 8, 32)
+    >>> y, (h, c) = lstm(jnp.ones((4, 100, 8), jnp.float16), weights)
+    >>> y.shape, y.dtype.name, h.shape, h.dtype.name
+    ((4, 100, 32), 'float16', (4, 32), 'float32')
+
+    Args:
+        x: [*batch, T, D], or [T, *batch, D] with `time_major`. Any number of batch axes.
+        weights: In any float dtype. A pair `(forward, backward)` makes the layer bidirectional:
+            `y` is then [..., 2*H], and states have a leading axis of 2.
+        state: The initial `LSTMState(h, c)`. Each part broadcasts to [*batch, H]. Zero if None.
+        lengths: [*batch] integers, clamped to 0..T. Past its length a row's `y` is zero, its
+            state holds, and what `x` contains has no effect.
+        resets: Shaped like `x` less its last axis; true at the first step of each segment. No
+            state crosses into a segment from its neighbour, in either direction.
+        reset_state: What a segment starts from, given like `state`.
+        reverse: Run each row from its last valid step to its first. `y` stays in time order.
+        time_major: Whether time is the first axis of `x`, `resets` and `y`.
+        cell_clip: Clamp `c` to ±cell_clip before `h` is computed.
+        precision: How float32 data is multiplied. None follows `jax.default_matmul_precision`,
+            or else is "tf32".
+        implementation: None for the best on the device, "cuda" for the kernels or an error,
+            "portable" for those that need no Hopper instruction, "jax" for the reference.
+
+    Returns:
+        `y`, laid out like `x` and in its dtype, and the final state in float32 (float64 for
+        float64).
+    """
+    x, config = _configure(
+        "lstm", "lstm", x, precision, implementation, time_major, reverse, cell_clip
+    )
+    arguments = checks.sequence(config, x, weights, state, reset_state, lengths, resets)
+    y, final = layer.recurrent_layer(arguments, config)
+    return y, LSTMState(*final)
+
+
+def gru(
+    x: ArrayLike,
+    weights: Weights,
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs a GRU over a sequence, and returns `y` and the final `h`.
+
+    As in PyTorch and cuDNN, `r` multiplies `h @ w_hn + b_hn`. The arguments are those of `lstm`,
+    but a state is the one array `h`.
+    """
+    x, config = _configure("gru", "gru", x, precision, implementation, time_major, reverse)
+    arguments = checks.sequence(config, x, weights, state, reset_state, lengths, resets)
+    y, (h,) = layer.recurrent_layer(arguments, config)
+    return y, h
+
+
+def elman(
+    x: ArrayLike,
+    weights: Weights,
+    state: ArrayLike | None = None,
+    *,
+    activation: Activation = "tanh",
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs `h = activation(x @ w_ih + b_ih + h @ w_hh + b_hh)`, and returns `y` and the final `h`.
+
+    `activation` is "tanh" or "relu". The other arguments are those of `lstm`, but a state is the
+    one array `h`.
+    """
+    cell = _checks.one_of("elman", "activation", activation, ("tanh", "relu"))
+    x, config = _configure("elman", cell, x, precision, implementation, time_major, reverse)
+    arguments = checks.sequence(config, x, weights, state, reset_state, lengths, resets)
+    y, (h,) = layer.recurrent_layer(arguments, config)
+    return y, h
+
+
+def lstm_step(
+    x: ArrayLike,
+    weights: RNNWeights,
+    state: LSTMStateLike | None,
+    *,
+    reset: ArrayLike | None = None,
+    reset_state: LSTMStateLike | None = None,
+    cell_clip: float | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, LSTMState]:
+    """One step of `lstm`: `x` is [*batch, D] and `y` is [*batch, H].
+
+    Rows where `reset` [*batch] is true start from `reset_state` instead of `state`.
+    """
+    x, config = _configure("lstm_step", "lstm", x, precision, implementation, cell_clip=cell_clip)
+    y, final = layer.recurrent_step(
+        checks.step(config, x, weights, state, reset_state, reset), config
+    )
+    return y, LSTMState(*final)
+
+
+def gru_step(
+    x: ArrayLike,
+    weights: RNNWeights,
+    state: ArrayLike | None,
+    *,
+    reset: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """One step of `gru`. See `lstm_step`."""
+    x, config = _configure("gru_step", "gru", x, precision, implementation)
+    y, (h,) = layer.recurrent_step(
+        checks.step(config, x, weights, state, reset_state, reset), config
+    )
+    return y, h
+
+
+def elman_step(
+    x: ArrayLike,
+    weights: RNNWeights,
+    state: ArrayLike | None,
+    *,
+    activation: Activation = "tanh",
+    reset: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """One step of `elman`. See `lstm_step`."""
+    cell = _checks.one_of("elman_step", "activation", activation, ("tanh", "relu"))
+    x, config = _configure("elman_step", cell, x, precision, implementation)
+    y, (h,) = layer.recurrent_step(
+        checks.step(config, x, weights, state, reset_state, reset), config
+    )
+    return y, h
+
+
+def _configure(
+    op: str,
+    cell: str,
+    x: Any,
+    precision: PrecisionLike,
+    implementation: Implementation,
+    time_major: bool = True,
+    reverse: bool = False,
+    cell_clip: float | None = None,
+) -> tuple[jax.Array, Config]:
+    x = _checks.floats(op, "x", x)
+    return x, Config(
+        op=op,
+        cell=cell,
+        time_major=_checks.flag(op, "time_major", time_major),
+        reverse=_checks.flag(op, "reverse", reverse),
+        cell_clip=checks.cell_clip(op, cell_clip),
+        precision=_precision.resolve(op, precision, default="tf32"),
+        implementation=_checks.implementation(op, implementation, x.dtype),
+    )

@@ -1,0 +1,228 @@
+"""Checks a recurrent call's arguments, in the caller's own terms."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpu import _checks
+from jaxgpu._rnn.spec import Config
+from jaxgpu._rnn.weights import RNNWeights
+from jaxgpu.ffi.rnn import GATES
+
+_FUNCTIONS = {4: "lstm", 3: "gru", 1: "elman"}
+
+
+class Arguments(NamedTuple):
+    """The arrays of a call, known to fit together."""
+
+    x: jax.Array
+    weights: tuple[RNNWeights, ...]  # One for each direction.
+    state: tuple[jax.Array, ...] | None
+    reset_state: tuple[jax.Array, ...] | None
+    lengths: jax.Array | None
+    resets: jax.Array | None
+
+
+def batch_and_steps(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], int]:
+    return (shape[1:-1], shape[0]) if config.time_major else (shape[:-2], shape[-2])
+
+
+def sequence(
+    config: Config,
+    x: jax.Array,
+    weights: Any,
+    state: Any,
+    reset_state: Any,
+    lengths: Any,
+    resets: Any,
+) -> Arguments:
+    op = config.op
+    axes = "T, *batch" if config.time_major else "*batch, T"
+    if x.ndim < 2:
+        raise ValueError(
+            f"{op}: x must be [{axes}, D], got {x.shape}.\nFor a single step, use {op}_step."
+        )
+    batch, steps = batch_and_steps(x.shape, config)
+    directions = _directions(config, x, weights)
+    if len(directions) == 2 and config.reverse:
+        raise ValueError(
+            f"{op}: reverse must be False with a pair of weights, got True. "
+            "The second of the pair already runs in reverse."
+        )
+    return Arguments(
+        x,
+        directions,
+        _state(config, "state", state, directions, batch),
+        _state(config, "reset_state", reset_state, directions, batch),
+        None if lengths is None else _checks.lengths(op, lengths, batch, steps),
+        _flags(op, "resets", resets, f"[{axes}]", x.shape[:-1]),
+    )
+
+
+def step(
+    config: Config, x: jax.Array, weights: Any, state: Any, reset_state: Any, reset: Any
+) -> Arguments:
+    """As `sequence`, but `x` and `resets` have no time axis."""
+    op = config.op
+    if x.ndim < 1:
+        raise ValueError(f"{op}: x must be [*batch, D], got {x.shape}.")
+    directions = _directions(config, x, weights)
+    if len(directions) == 2:
+        raise ValueError(
+            f"{op}: weights must be one RNNWeights, got a pair. "
+            "A bidirectional layer needs the whole sequence."
+        )
+    batch = x.shape[:-1]
+    return Arguments(
+        x,
+        directions,
+        _state(config, "state", state, directions, batch),
+        _state(config, "reset_state", reset_state, directions, batch),
+        None,
+        _flags(op, "reset", reset, "[*batch]", batch),
+    )
+
+
+def cell_clip(op: str, value: object) -> float | None:
+    if value is None:
+        return None
+    number: Any = value
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+        number = value.item() if value.ndim == 0 else None
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number) > 0:
+        raise ValueError(
+            f"{op}: cell_clip must be a positive number or None, got {value!r}."
+            + _checks.static_hint(value)
+        )
+    limits = np.finfo(np.float32)  # The kernels hold it in a float32.
+    return max(float(number), float(limits.tiny)) if number <= float(limits.max) else None
+
+
+def _directions(config: Config, x: jax.Array, weights: Any) -> tuple[RNNWeights, ...]:
+    op = config.op
+    if isinstance(weights, RNNWeights):
+        return (_weights(config, x, weights, ""),)
+    is_sequence = isinstance(weights, tuple | list)
+    if not (is_sequence and len(weights) == 2 and all(isinstance(w, RNNWeights) for w in weights)):
+        got = type(weights).__name__
+        if is_sequence:
+            got += f" ({', '.join(type(w).__name__ for w in weights)})"
+        raise ValueError(
+            f"{op}: weights must be an RNNWeights or a pair (forward, backward) of them, got {got}."
+        )
+
+    pair = tuple(_weights(config, x, w, f"weights[{i}].") for i, w in enumerate(weights))
+    first, second = (
+        f"w_hh {w.w_hh.shape}" + ("" if w.w_hr is None else f" with w_hr {w.w_hr.shape}")
+        for w in pair
+    )
+    if first != second:
+        raise ValueError(f"{op}: both directions must have one size, got {first} and {second}.")
+    return pair
+
+
+def _weights(config: Config, x: jax.Array, given: RNNWeights, prefix: str) -> RNNWeights:
+    op, gates = config.op, GATES[config.cell]
+    weights = RNNWeights(
+        **{
+            name: _checks.floats(op, prefix + name, value)
+            for name, value in given._asdict().items()
+            if value is not None or name in ("w_ih", "w_hh")
+        }
+    )
+    w_ih, w_hh, _, _, w_hr = weights
+    columns = f"{gates}*H" if gates > 1 else "H"
+    if w_hh.ndim != 2:
+        raise ValueError(
+            f"{op}: {prefix}w_hh must be a matrix [H, {columns}], got {w_hh.shape}."
+            + "\nTo run a stack of weights, use jax.vmap." * (w_hh.ndim > 2)
+        )
+
+    if w_hr is None:
+        hidden, hint = _guess_hidden(w_hh.shape, gates)
+        expected = (hidden, gates * hidden)
+        _checks.shape(op, f"{prefix}w_hh", w_hh, f"[H, {columns}]", expected, hint)
+    elif config.cell != "lstm":
+        raise ValueError(f"{op}: {prefix}w_hr must be None, got {w_hr.shape}. Only LSTMs project.")
+    elif w_hr.ndim != 2:
+        raise ValueError(f"{op}: {prefix}w_hr must be a matrix [H, P], got {w_hr.shape}.")
+    else:
+        hidden, outputs = w_hr.shape
+        _checks.shape(op, f"{prefix}w_hh", w_hh, "[P, 4*H]", (outputs, 4 * hidden))
+
+    expected = (x.shape[-1], gates * hidden)
+    hint = _TRANSPOSED if w_ih.shape[::-1] == expected else f"D is the last axis of x, {x.shape}."
+    _checks.shape(op, f"{prefix}w_ih", w_ih, f"[D, {columns}]", expected, hint)
+    for name in "b_ih", "b_hh":
+        if (bias := getattr(weights, name)) is not None:
+            _checks.shape(op, prefix + name, bias, f"[{columns}]", (gates * hidden,))
+    return weights
+
+
+_TRANSPOSED = "This looks like PyTorch's layout: transpose it."
+
+
+def _guess_hidden(shape: tuple[int, ...], gates: int) -> tuple[int, str]:
+    """The H that the caller most likely meant by a w_hh, and what to say if it does not fit."""
+    rows, columns = shape
+    if rows == gates * columns:
+        return columns, _TRANSPOSED
+    if other := _FUNCTIONS.get(columns // rows if rows and columns % rows == 0 else 0):
+        return rows, f"These look like weights for {other}."
+    return rows, ""
+
+
+def _state(
+    config: Config,
+    name: str,
+    state: Any,
+    directions: tuple[RNNWeights, ...],
+    batch: tuple[int, ...],
+) -> tuple[jax.Array, ...] | None:
+    op = config.op
+    if state is None:
+        return None
+    if config.cell == "lstm":
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise ValueError(f"{op}: {name} must be an LSTMState(h, c), got {_describe(state)}.")
+        parts = {f"{name}.h": state[0], f"{name}.c": state[1]}
+    elif isinstance(state, tuple):
+        raise ValueError(f"{op}: {name} must be one array, h, got {_describe(state)}.")
+    else:
+        parts = {name: state}
+
+    outputs, columns = directions[0].w_hh.shape
+    widths = (outputs, columns // GATES[config.cell])
+    leading, axes = ((2,), "[2, *batch, H]") if len(directions) == 2 else ((), "[*batch, H]")
+    checked = []
+    for (label, value), width in zip(parts.items(), widths, strict=False):
+        part = _checks.floats(op, label, value)
+        full = (*leading, *batch, width)
+        pairs = zip(part.shape[::-1], full[::-1], strict=False)
+        if part.ndim > len(full) or any(got not in (1, wanted) for got, wanted in pairs):
+            raise ValueError(f"{op}: {label} must broadcast to {axes} = {full}, got {part.shape}.")
+        checked.append(part)
+    return tuple(checked)
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"an array of shape {value.shape}"
+    return type(value).__name__
+
+
+def _flags(op: str, name: str, value: Any, axes: str, shape: tuple[int, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    flags = _checks.array(op, name, value)
+    if flags.dtype != np.bool_ and not jnp.issubdtype(flags.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: {name} must be booleans or integers, got {flags.dtype}. Pass `{name} != 0`."
+        )
+    _checks.shape(op, name, flags, axes, shape)
+    return jnp.asarray(flags.astype(bool))

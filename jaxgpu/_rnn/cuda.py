@@ -1,0 +1,149 @@
+"""The recurrent op on CUDA: XLA's matrix products around one custom call a pass."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxgpu import _precision
+from jaxgpu._rnn import spec
+from jaxgpu.ffi.call import Arrays, Shapes
+from jaxgpu.ffi.primitive import Avals, Kernel, Names
+from jaxgpu.ffi.rnn import Recurrence
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+_MASKS = ("lengths", "resets")
+
+
+def _recurrence(operands: Avals, config: spec.Config) -> Recurrence:
+    x = operands["x"]
+    _, directions, _, _, hidden = operands["w_hh"].shape
+    return Recurrence(
+        cell=config.cell,
+        dtype=x.dtype,
+        tokens=x.shape[:3],
+        directions=directions,
+        hidden=hidden,
+        time_major=config.time_major,
+        reverse=config.reverse,
+        cell_clip=config.cell_clip,
+        portable=config.implementation == "portable",
+        tensor_cores=x.dtype.itemsize == 2 or config.precision not in _precision.ACCURATE_MODES,
+    )
+
+
+def _forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    if "w_hr" in operands:
+        raise NotImplementedError(
+            f"{config.op}: there is no CUDA kernel for an LSTM with a projection (w_hr). "
+            'Pass implementation="jax".'
+        )
+    rnn = _recurrence(operands, config)
+    w_ih, w_hh = _kernel_weights(rnn, operands)
+    inputs = {"projection": _product(rnn, "nijd,ndrgh->nijrgh", operands["x"], w_ih), "w_hh": w_hh}
+    inputs |= _present(operands, *_MASKS)
+    for name, value in _present(operands, "bias", *_states("initial_", "reset_")).items():
+        inputs[name] = _pad(rnn, value, -1)
+
+    residuals = rnn.residuals()
+    outputs = rnn.forward(inputs, save=any(name in residuals for name in results))
+    return {
+        name: value if name in residuals else value[..., : rnn.hidden]
+        for name, value in outputs.items()
+    }
+
+
+def _backward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    rnn = _recurrence(operands, config)
+    w_ih, w_hh = _kernel_weights(rnn, operands)
+    inputs = {"w_hh": w_hh} | _present(operands, *rnn.residuals(), *_MASKS)
+    for name, value in _present(operands, "d_y", *_states("d_final_")).items():
+        inputs[name] = _pad(rnn, value, -1)
+    outputs = rnn.backward(
+        inputs,
+        d_bias="d_bias" in results,
+        d_reset=any(name in results for name in _states("d_reset_")),
+    )
+
+    # XLA drops whichever of these products is not wanted.
+    d_projection = outputs.pop("d_projection")
+    d_recurrent = outputs.pop("d_recurrent", d_projection)
+    x = _zero_padding(operands, config)
+    summed = functools.partial(_product, rnn, dtype=jnp.float32)
+    outputs["d_w_ih"] = summed("nijd,nijrgh->ndrgh", x, d_projection)
+    outputs["d_w_hh"] = summed("nijrp,nijrgh->nrpgh", operands["h_before"], d_recurrent)[
+        :, :, : rnn.hidden
+    ]
+    if "d_bias" in outputs:
+        outputs["d_bias"] = outputs["d_bias"].sum(axis=2)
+
+    gradients = {name: value[..., : rnn.hidden] for name, value in outputs.items()}
+    gradients["d_x"] = _product(rnn, "nijrgh,ndrgh->nijd", d_projection, w_ih)
+    for name in "w_ih", "w_hh":
+        gradients[f"d_{name}"] = gradients[f"d_{name}"].astype(operands[name].dtype)
+    return gradients
+
+
+def _states(*stems: str) -> list[str]:
+    return [stem + part for stem in stems for part in "hc"]
+
+
+def _present(operands: Arrays, *names: str) -> Arrays:
+    return {name: operands[name] for name in names if name in operands}
+
+
+def _pad(rnn: Recurrence, array: jax.Array, *unit_axes: int) -> jax.Array:
+    widths = [(0, 0)] * array.ndim
+    for axis in unit_axes:
+        widths[axis] = (0, rnn.pitch - rnn.hidden)
+    return array if rnn.pitch == rnn.hidden else jnp.pad(array, widths)
+
+
+def _kernel_weights(rnn: Recurrence, operands: Arrays) -> tuple[jax.Array, jax.Array]:
+    w_ih, w_hh = (operands[name].astype(rnn.dtype) for name in ("w_ih", "w_hh"))
+    return _pad(rnn, w_ih, -1), _pad(rnn, w_hh, 2, -1)
+
+
+def _zero_padding(operands: Arrays, config: spec.Config) -> jax.Array:
+    """x, with zero past each length. The gradient is zero there, but zero times NaN is not."""
+    x = operands["x"]
+    if "lengths" not in operands:
+        return x
+    time_axis = 1 if config.time_major else 2
+    time = lax.broadcasted_iota(jnp.int32, x.shape, time_axis)
+    return jnp.where(time < jnp.expand_dims(operands["lengths"], (time_axis, 3)), x, 0)
+
+
+def _product(
+    rnn: Recurrence, subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None
+) -> jax.Array:
+    """Sums are float32 whatever the result's dtype, which is the operands' by default."""
+    precision = lax.Precision.DEFAULT if rnn.tensor_cores else lax.Precision.HIGHEST
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+
+
+def _explain(operands: Avals, config: spec.Config, device: Device, *, backward: bool) -> str:
+    if "w_hr" in operands:
+        return 'no kernel for a projection; pass implementation="jax"'
+    return _recurrence(operands, config).explain(device, backward=backward)
+
+
+def _workspace_bytes(operands: Avals, config: spec.Config) -> int:
+    return _recurrence(operands, config).workspace_bytes()
+
+
+def _residuals(operands: Avals, config: spec.Config) -> Shapes:
+    return _recurrence(operands, config).residuals()
+
+
+FORWARD = Kernel(
+    _forward, functools.partial(_explain, backward=False), _workspace_bytes, _residuals
+)
+BACKWARD = Kernel(_backward, functools.partial(_explain, backward=True))

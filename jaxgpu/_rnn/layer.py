@@ -1,0 +1,110 @@
+"""Takes checked arguments to the canonical form, through the op, and back."""
+
+import functools
+import math
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxgpu import _sharding
+from jaxgpu._rnn import op, reference, spec
+from jaxgpu._rnn.checks import Arguments, batch_and_steps
+from jaxgpu._rnn.weights import RNNWeights
+from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.rnn import GATES
+
+Outputs: TypeAlias = tuple[jax.Array, tuple[jax.Array, ...]]  # y, and (h,) or (h, c)
+
+
+# The jit makes an eager call one dispatch.
+@functools.partial(jax.jit, static_argnames="config")
+def recurrent_layer(arguments: Arguments, config: spec.Config) -> Outputs:
+    x_spec = _sharding.spec_of(arguments.x)
+    batch_spec, _ = batch_and_steps(x_spec, config)
+    state_spec = PartitionSpec(*[None] * (len(arguments.weights) - 1), *batch_spec, None)
+    specs = PartitionSpec(*x_spec[:-1], None), (state_spec,) * len(config.state_parts)
+    return _sharding.partitioned_by_xla(functools.partial(_run, config), specs, arguments)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def recurrent_step(arguments: Arguments, config: spec.Config) -> Outputs:
+    """A time-major sequence of one."""
+    x, resets = jax.tree.map(lambda a: a[None], (arguments.x, arguments.resets))
+    y, state = recurrent_layer(arguments._replace(x=x, resets=resets), config)
+    return y[0], state
+
+
+def _run(config: spec.Config, arguments: Arguments) -> Outputs:
+    operands = _sharding.vary_together(_canonical(arguments, config))
+    results = tuple(spec.result_shapes(operands, config))
+    compute = reference.forward if config.implementation == "jax" else op.forward
+    outputs = compute(operands, results, config)
+
+    y = outputs["y"]
+    y = y.reshape(*arguments.x.shape[:-1], math.prod(y.shape[-2:]))
+    states = (outputs[f"final_{part}"] for part in config.state_parts)
+    return y, tuple(s.reshape(*_state_axes(arguments, config), s.shape[-1]) for s in states)
+
+
+def _state_axes(arguments: Arguments, config: spec.Config) -> tuple[int, ...]:
+    batch, _ = batch_and_steps(arguments.x.shape, config)
+    return batch if len(arguments.weights) == 1 else (2, *batch)
+
+
+def _canonical(arguments: Arguments, config: spec.Config) -> Arrays:
+    x, weights, state, reset_state, lengths, resets = arguments
+    batch, steps = batch_and_steps(x.shape, config)
+    rows = math.prod(batch)
+    tokens = (1, steps, rows) if config.time_major else (1, rows, steps)
+    wide = spec.state_dtype(x)
+
+    operands = {"x": x.reshape(*tokens, x.shape[-1])}
+    operands |= _canonical_weights(weights, config, wide)
+    if lengths is not None:
+        operands["lengths"] = lengths.reshape(1, rows)
+    if resets is not None:
+        operands["resets"] = resets.reshape(tokens)
+
+    shapes = spec.result_shapes(operands, config)
+    for stem, given in ("initial", state), ("reset", None if resets is None else reset_state):
+        for part, value in zip(config.state_parts, given or (), strict=False):
+            shape = shapes[f"final_{part}"].shape
+            full = jnp.broadcast_to(
+                value.astype(wide), (*_state_axes(arguments, config), shape[-1])
+            )
+            operands[f"{stem}_{part}"] = full.reshape(shape)
+    return operands
+
+
+def _canonical_weights(
+    weights: tuple[RNNWeights, ...], config: spec.Config, wide: jnp.dtype
+) -> Arrays:
+    gates = GATES[config.cell]
+    hidden = weights[0].w_hh.shape[1] // gates
+
+    def stack(name: str, axis: int) -> jax.Array:
+        matrices = [getattr(w, name) for w in weights]
+        if len({m.dtype for m in matrices}) > 1:
+            matrices = [m.astype(wide) for m in matrices]
+        return jnp.stack(matrices, axis)[None]
+
+    def by_gate(array: jax.Array) -> jax.Array:
+        return array.reshape(*array.shape[:-1], gates, hidden)
+
+    def bias(w: RNNWeights) -> jax.Array:
+        b_ih, b_hh = (
+            jnp.zeros((gates, hidden), wide) if b is None else by_gate(b.astype(wide))
+            for b in (w.b_ih, w.b_hh)
+        )
+        if config.cell == "gru":
+            return jnp.concatenate([b_ih[:2] + b_hh[:2], b_ih[2:], b_hh[2:]])
+        return b_ih + b_hh
+
+    operands = {"w_ih": by_gate(stack("w_ih", 1)), "w_hh": by_gate(stack("w_hh", 0))}
+    if weights[0].w_hr is not None:
+        operands["w_hr"] = stack("w_hr", 0)
+    if any(w.b_ih is not None or w.b_hh is not None for w in weights):
+        operands["bias"] = jnp.stack([bias(w) for w in weights])[None]
+    return operands

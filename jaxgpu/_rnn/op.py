@@ -1,0 +1,49 @@
+"""The recurrent op as a primitive, and how `vmap` keeps it to one launch."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpu._rnn import cuda, reference, spec
+from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.derivatives import define_derivatives, primal
+from jaxgpu.ffi.primitive import Axes, Names, Op
+
+
+def _batch(
+    op: Op, operands: Arrays, mapped: Axes, results: Names, config: spec.Config
+) -> tuple[Arrays, Axes]:
+    """Folds the mapped axis into the rows if they all share their weights, else into the groups."""
+    varying = {name: axis for name, axis in mapped.items() if axis is not None}
+    size = next(operands[name].shape[axis] for name, axis in varying.items())
+    into: Axes = {name: spec.batch_axis(primal(name), config) for name in (*operands, *results)}
+    if any(into[name] is None for name in (*varying, *results)):
+        into = dict.fromkeys(into, 0)
+    x_shape = [n for axis, n in enumerate(operands["x"].shape) if axis != mapped["x"]]
+    inner = x_shape[into["x"] or 0]
+
+    def fold(name: str, value: jax.Array) -> jax.Array:
+        if (axis := into[name]) is None:
+            return value
+        if name in varying:
+            value = jnp.moveaxis(value, varying[name], axis)
+        else:
+            value = jnp.repeat(jnp.expand_dims(value, axis), size, axis)
+        return jax.lax.collapse(value, axis, axis + 2)
+
+    def unfold(name: str, value: jax.Array) -> jax.Array:
+        axis = into[name] or 0
+        return value.reshape(*value.shape[:axis], size, inner, *value.shape[axis + 1 :])
+
+    outputs = op({name: fold(name, value) for name, value in operands.items()}, results, config)
+    return {name: unfold(name, value) for name, value in outputs.items()}, into
+
+
+forward = Op(
+    "rnn",
+    "forward",
+    shapes=spec.result_shapes,
+    reference=reference.forward,
+    kernel=cuda.FORWARD,
+    batch=_batch,
+)
+define_derivatives(forward, cuda.BACKWARD)

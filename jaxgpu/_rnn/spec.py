@@ -1,0 +1,68 @@
+"""The recurrent op in its canonical form, which the reference and the kernels both implement.
+
+N groups are independent layers with weights of their own; `vmap` over weights makes them. R is 1,
+or 2 when a second set of weights runs in reverse. "..." is [N, T, B] or [N, B, T]. An LSTM with
+a projection has outputs P wide; otherwise P is H. Those marked ? are optional.
+
+    x           [..., D]                  y        [..., R, P]
+    w_ih        [N, D, R, G, H]           final_h  [N, R, B, P]
+    w_hh        [N, R, P, G, H]           final_c  [N, R, B, H]
+    w_hr?       [N, R, H, P]
+    bias?       [N, R, S, H]              b_ih + b_hh, but a GRU's two for n stay apart
+    lengths?    [N, B], int32 in 0..T
+    resets?     [...], bool
+    initial_h?, initial_c?, reset_h?, reset_c?, shaped like the final state
+
+The bias and the states are in `state_dtype`. Matrices keep the dtype that they came in.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgpu._checks import Implementation
+from jaxgpu.ffi.call import Shapes
+from jaxgpu.ffi.primitive import Avals
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    op: str  # The public function, for messages.
+    cell: str  # "lstm", "gru", "tanh" or "relu"
+    time_major: bool
+    reverse: bool
+    cell_clip: float | None
+    precision: str
+    implementation: Implementation
+
+    @property
+    def state_parts(self) -> tuple[str, ...]:
+        return ("h", "c") if self.cell == "lstm" else ("h",)
+
+
+def state_dtype(x: Any) -> np.dtype[Any]:
+    return np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+
+
+def batch_axis(name: str, config: Config) -> int | None:
+    """Where B lies in an operand, result or residual. None for weights."""
+    if name in ("w_ih", "w_hh", "w_hr", "bias"):
+        return None
+    if name == "lengths":
+        return 1
+    if name.startswith(("initial_", "reset_", "final_")):
+        return 2
+    return 2 if config.time_major else 1
+
+
+def result_shapes(operands: Avals, config: Config) -> Shapes:
+    x = operands["x"]
+    groups, directions, outputs, _, hidden = operands["w_hh"].shape
+    rows = (groups, directions, x.shape[batch_axis("x", config)])
+    widths = {"h": outputs, "c": hidden}
+    return {"y": jax.ShapeDtypeStruct((*x.shape[:3], directions, outputs), x.dtype)} | {
+        f"final_{part}": jax.ShapeDtypeStruct((*rows, widths[part]), state_dtype(x))
+        for part in config.state_parts
+    }

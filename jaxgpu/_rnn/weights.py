@@ -1,0 +1,112 @@
+"""The parameters and the state of a recurrent layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxgpu import _checks
+
+_GATES = {"lstm": 4, "gru": 3, "elman": 1}
+
+
+class LSTMState(NamedTuple):
+    """An LSTM's output `h` and cell `c`, in PyTorch's order. Flax's is `(c, h)`."""
+
+    h: jax.Array
+    c: jax.Array
+
+
+class RNNWeights(NamedTuple):
+    """The weights of one direction of one layer, with D inputs, H units and G gates.
+
+    Gates lie side by side in the last axis: i, f, g, o for an LSTM and r, z, n for a GRU. The
+    matrices are the transposes of PyTorch's.
+
+    Attributes:
+        w_ih: [D, G*H]
+        w_hh: [H, G*H], or [P, 4*H] with a projection.
+        b_ih: [G*H], or None.
+        b_hh: [G*H], or None.
+        w_hr: [H, P] for an LSTM that projects `h` to P values, or None.
+    """
+
+    w_ih: jax.Array
+    w_hh: jax.Array
+    b_ih: jax.Array | None = None
+    b_hh: jax.Array | None = None
+    w_hr: jax.Array | None = None
+
+    @classmethod
+    def init(
+        cls,
+        key: jax.Array,
+        cell: Literal["lstm", "gru", "elman"],
+        input_size: int,
+        hidden_size: int,
+        *,
+        proj_size: int | None = None,
+        bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ) -> RNNWeights:
+        """Random weights, uniform on ±1/sqrt(hidden_size) as in PyTorch."""
+        op = "RNNWeights.init"
+        gates = _GATES[_checks.one_of(op, "cell", cell, list(_GATES))]
+        inputs = _checks.size(op, "input_size", input_size, least=0)
+        hidden = outputs = _checks.size(op, "hidden_size", hidden_size, least=1)
+        _checks.float_dtype(op, "dtype", np.dtype(dtype))
+        if proj_size is not None:
+            if cell != "lstm":
+                raise ValueError(f"{op}: proj_size is for cell='lstm' only, got cell={cell!r}.")
+            outputs = _checks.size(op, "proj_size", proj_size, least=1)
+
+        shapes: dict[str, tuple[int, ...]] = {
+            "w_ih": (inputs, gates * hidden),
+            "w_hh": (outputs, gates * hidden),
+        }
+        if _checks.flag(op, "bias", bias):
+            shapes["b_ih"] = shapes["b_hh"] = (gates * hidden,)
+        if proj_size is not None:
+            shapes["w_hr"] = (hidden, outputs)
+
+        # Drawn in float32 at least: a bfloat16 draw has only 128 values, and is off centre.
+        wide = jnp.float64 if np.dtype(dtype) == np.float64 else jnp.float32
+        bound = 1 / math.sqrt(hidden)
+        keys = dict(zip(cls._fields, jax.random.split(key, len(cls._fields)), strict=True))
+        return cls(
+            **{
+                name: jax.random.uniform(keys[name], shape, wide, -bound, bound).astype(dtype)
+                for name, shape in shapes.items()
+            }
+        )
+
+    def zero_state(self, batch_shape: int | Sequence[int] = ()) -> LSTMState | jax.Array:
+        """The state that a sequence starts from by default: an `LSTMState`, or `h` alone."""
+        op = "RNNWeights.zero_state"
+        sizes = batch_shape if isinstance(batch_shape, Sequence) else [batch_shape]
+        batch = [_checks.size(op, "each size in batch_shape", n, least=0) for n in sizes]
+        shape = np.shape(self.w_hh)
+        hidden = np.shape(self.w_hh if self.w_hr is None else self.w_hr)[:1]
+        if (
+            len(shape) != 2
+            or not hidden
+            or shape[1] not in [g * hidden[0] for g in _GATES.values()]
+        ):
+            raise ValueError(f"{op}: w_hh must be [H, G*H] with G = 4, 3 or 1, got {shape}.")
+
+        dtype = jnp.float64 if jnp.result_type(self.w_hh) == jnp.float64 else jnp.float32
+        h = jnp.zeros((*batch, shape[0]), dtype)
+        if shape[1] != 4 * hidden[0]:
+            return h
+        return LSTMState(h, jnp.zeros((*batch, *hidden), dtype))
+
+
+# These names are written into exported programs, so they never change.
+jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxgpu.LSTMState")
+jax.export.register_namedtuple_serialization(RNNWeights, serialized_name="jaxgpu.RNNWeights")

@@ -1,0 +1,128 @@
+"""Derivatives of every order for an op that has a backward kernel.
+
+The op's JVP asks it for residuals, and hands them to a linear *tangent* op. That op runs the
+reference if it ever has to run, but reverse mode transposes it into the *backward* op, which has
+the kernel. Both take the original operands too, so their own derivatives can use the reference.
+(A `custom_vjp` would give first derivatives in reverse mode, and nothing else.)
+
+The tangent or cotangent of `name` is called `d_name`. One that is zero is left out.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxgpu.ffi.call import Arrays, Shapes
+from jaxgpu.ffi.primitive import Avals, Config, Kernel, Names, Op, named, pick
+
+
+def d(name: str) -> str:
+    return f"d_{name}"
+
+
+def primal(name: str) -> str:
+    return name.removeprefix("d_")
+
+
+def define_derivatives(forward: Op, backward_kernel: Kernel) -> None:
+    def shapes(operands: Avals, config: Config) -> Shapes:
+        both = {**operands, **forward.shapes(operands, config)}
+        return {d(name): jax.ShapeDtypeStruct(s.shape, s.dtype) for name, s in both.items()}
+
+    def push_forward(operands: Arrays, results: Names, config: Config) -> Arrays:
+        tangents = {primal(name): t for name, t in operands.items() if name != primal(name)}
+        wanted = tuple(map(primal, results))
+        fn, at = _as_function_of(tangents, forward, operands, wanted, config)
+        return named(results, jax.jvp(fn, (at,), (tangents,))[1])
+
+    def pull_back(operands: Arrays, results: Names, config: Config) -> Arrays:
+        cotangents = {primal(name): t for name, t in operands.items() if name != primal(name)}
+        fn, at = _as_function_of(map(primal, results), forward, operands, (*cotangents,), config)
+        (gradients,) = jax.vjp(fn, at)[1](list(cotangents.values()))
+        return {d(name): gradient for name, gradient in gradients.items()}
+
+    linear_op = functools.partial(Op, forward.family, shapes=shapes, batch=forward.batch)
+    tangent = linear_op("tangent", reference=push_forward, kernel=None)
+    backward = linear_op("backward", reference=pull_back, kernel=backward_kernel)
+
+    ad.primitive_jvps[forward] = functools.partial(_jvp_with_residuals, forward, tangent)
+    for op, transposed in (tangent, backward), (backward, tangent):
+        ad.primitive_jvps[op] = functools.partial(_jvp_by_reference, op)
+        ad.primitive_transposes[op] = functools.partial(_transpose, transposed)
+
+
+def _as_function_of(
+    names: Any, op: Op, operands: Arrays, results: Names, config: Config
+) -> tuple[Any, Arrays]:
+    """The op's reference as a function of some operands, and their present values."""
+
+    def fn(some: Arrays) -> list[jax.Array]:
+        return pick(results, op.reference(operands | some, results, config))
+
+    return fn, {name: operands[name] for name in names}
+
+
+def _nonzero(names: Names, tangents: Sequence[Any]) -> Arrays:
+    return {
+        name: tangent
+        for name, tangent in named(names, tangents).items()
+        if not isinstance(tangent, ad.Zero) and jnp.issubdtype(tangent.dtype, jnp.floating)
+    }
+
+
+def _jvp_with_residuals(
+    forward: Op,
+    tangent: Op,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    operands: Names,
+    results: Names,
+    config: Config,
+) -> tuple[list[Any], list[Any]]:
+    given = named(operands, primals)
+    residuals = forward.residuals(given, config)
+    visible = [name for name in results if name not in residuals]
+    outputs = forward(given, [*visible, *residuals], config)
+
+    # Residuals are a cache of what the operands determine, so they need no tangents of their own.
+    d_outputs = {d(name): ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()) for name in results}
+    d_operands = {d(name): t for name, t in _nonzero(operands, tangents).items()}
+    if d_operands and visible:
+        saved = {name: outputs[name] for name in residuals}
+        d_outputs |= tangent(given | saved | d_operands, map(d, visible), config)  # type: ignore[arg-type]
+    return pick(results, outputs), pick(map(d, results), d_outputs)
+
+
+def _jvp_by_reference(
+    op: Op,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    operands: Names,
+    results: Names,
+    config: Config,
+) -> Any:
+    moving = _nonzero(operands, tangents)
+    fn, at = _as_function_of(moving, op, named(operands, primals), results, config)
+    return jax.jvp(fn, (at,), (moving,))
+
+
+def _transpose(
+    transposed: Op,
+    cotangents: Sequence[Any],
+    *args: Any,
+    operands: Names,
+    results: Names,
+    config: Config,
+) -> list[Any]:
+    given = named(operands, args)
+    wanted = [name for name, arg in given.items() if ad.is_undefined_primal(arg)]
+    fixed = {name: arg for name, arg in given.items() if name == primal(name)}
+    arrived = _nonzero(results, cotangents)
+    outputs = transposed(fixed | arrived, wanted, config) if arrived else {}
+    return [outputs.get(name) for name in operands]

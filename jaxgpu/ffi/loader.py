@@ -1,0 +1,67 @@
+"""Loads the CUDA extension and registers its handlers, or remembers why it could not.
+
+This happens at import, because an exported program may name a handler that nothing has traced.
+It starts no back end and touches no device.
+"""
+
+from __future__ import annotations
+
+import importlib
+import re
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jaxlib.version
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+_MODULE = "_jaxgpu_cuda"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def _load() -> ModuleType | str:
+    try:
+        module = importlib.import_module(_MODULE)
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == _MODULE:
+            return (
+                "this jaxgpu was installed without CUDA kernels. To build them, run "
+                "`pip install .` in its source folder, on Linux and without JAXGPU_CUDA=0"
+            )
+        return f"the CUDA kernels failed to load ({error}). Rebuild them with `pip install .`"
+
+    # A handler that is newer than the runtime can stop the whole back end once it is registered.
+    built, running = module.JAXLIB_VERSION, jaxlib.version.__version__
+    if _release(running) < _release(built):
+        return (
+            f"the CUDA kernels need jaxlib {built} or later, and this is {running}. Upgrade JAX, "
+            "or rebuild them with `pip install .`"
+        )
+    for name, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return module
+
+
+_loaded = _load()
+
+
+def extension(op: str | None = None) -> ModuleType:
+    """The extension module. If it did not load, a RuntimeError says why, on behalf of `op`."""
+    if isinstance(_loaded, ModuleType):
+        return _loaded
+    if op is None:
+        raise RuntimeError(_loaded)
+    raise RuntimeError(f'{op}: {_loaded}. Or pass implementation="jax" to run without them.')
+
+
+def query(device: Any) -> Device | None:
+    """The facts that planners use about a JAX device, or None if it is not an NVIDIA GPU."""
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    facts: Device = extension().query_device(device.local_hardware_id)
+    return facts

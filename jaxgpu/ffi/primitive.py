@@ -1,0 +1,180 @@
+"""Turns a kernel and its plain-JAX reference into a JAX primitive."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import batching, mlir, xla
+from jax.interpreters import partial_eval as pe
+
+from jaxgpu.ffi import loader
+from jaxgpu.ffi.call import Arrays, Shapes
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+Names: TypeAlias = tuple[str, ...]
+Axes: TypeAlias = dict[str, int | None]
+Avals: TypeAlias = Mapping[str, Any]  # Each value has a shape and a dtype.
+
+
+class Config(Protocol):
+    """An op's static arguments. It is hashable, and has at least these."""
+
+    @property
+    def op(self) -> str: ...  # The public function, for messages.
+    @property
+    def implementation(self) -> str | None: ...
+
+
+# (operands, results wanted, config) -> at least those results
+Compute: TypeAlias = Callable[[Arrays, Names, Any], Arrays]
+# (op, operands, their mapped axes, results wanted, config) -> results, their mapped axes
+BatchRule: TypeAlias = Callable[["Op", Arrays, Axes, Names, Any], tuple[Arrays, Axes]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """An op's CUDA side."""
+
+    run: Compute
+    explain: Callable[[Avals, Any, Device], str]
+    workspace_bytes: Callable[[Avals, Any], int] = lambda operands, config: 0
+    # Further results, for the backward kernel alone. Other back ends leave them zero.
+    residuals: Callable[[Avals, Any], Shapes] = lambda operands, config: {}
+
+
+class Op(core.Primitive):
+    """A primitive with named operands and results.
+
+    Optional operands are left out, and a caller names the results that it wants. Dead-code
+    elimination shortens that list, so a call that feeds no backward pass writes no residuals.
+    """
+
+    multiple_results = True
+
+    def __init__(
+        self,
+        family: str,
+        role: str,
+        *,
+        shapes: Callable[[Avals, Any], Shapes],
+        reference: Compute,
+        kernel: Kernel | None,
+        batch: BatchRule,
+    ) -> None:
+        super().__init__(f"jaxgpu_{family}_{role}")
+        self.family, self.role = family, role
+        self.shapes, self.reference, self.kernel, self.batch = shapes, reference, kernel, batch
+
+        self.def_impl(functools.partial(xla.apply_primitive, self))
+        self.def_abstract_eval(self._result_avals)
+        batching.primitive_batchers[self] = self._batch
+        pe.dce_rules[self] = _drop_unused_results
+        mlir.register_lowering(self, mlir.lower_fun(self._off_cuda, multiple_results=True))
+        mlir.register_lowering(
+            self, mlir.lower_fun(self._on_cuda, multiple_results=True), platform="cuda"
+        )
+
+    def __call__(self, operands: Arrays, results: Iterable[str], config: Config) -> Arrays:
+        names = tuple(results)
+        outputs = self.bind(
+            *operands.values(), operands=tuple(operands), results=names, config=config
+        )
+        return named(names, outputs)
+
+    def residuals(self, operands: Avals, config: Config) -> Shapes:
+        return self.kernel.residuals(operands, config) if self.kernel else {}
+
+    def _result_avals(
+        self, *avals: Any, operands: Names, results: Names, config: Config
+    ) -> list[Any]:
+        given = named(operands, avals)
+        shapes = self.shapes(given, config) | self.residuals(given, config)
+        # Updating an operand's type keeps its mesh, and the mesh axes that it varies over.
+        like = avals[0]
+        whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
+        return [
+            like.update(shape=s.shape, dtype=s.dtype, weak_type=False, sharding=whole)
+            for s in pick(results, shapes)
+        ]
+
+    def _batch(
+        self, args: Sequence[Any], axes: Sequence[int | None], *, operands: Names, **params: Any
+    ) -> tuple[list[Any], list[Any]]:
+        results, config = params["results"], params["config"]
+        outputs, out_axes = self.batch(
+            self, named(operands, args), named(operands, axes), results, config
+        )
+        return pick(results, outputs), pick(results, out_axes)
+
+    def _off_cuda(self, *args: Any, operands: Names, results: Names, config: Config) -> list[Any]:
+        if config.implementation is not None:
+            raise ValueError(
+                f"{config.op}: implementation={config.implementation!r} needs an NVIDIA GPU, and "
+                "this program is for another back end. Leave it as None to use the reference there."
+            )
+        given = named(operands, args)
+        unused = {
+            name: jnp.zeros(s.shape, s.dtype)
+            for name, s in self.residuals(given, config).items()
+            if name in results
+        }
+        return pick(results, self.reference(given, results, config) | unused)
+
+    def _on_cuda(self, *args: Any, operands: Names, results: Names, config: Config) -> list[Any]:
+        loader.extension(config.op)
+        compute = self.kernel.run if self.kernel else self.reference
+        return pick(results, compute(named(operands, args), results, config))
+
+
+def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    kept = [i for i, is_used in enumerate(used) if is_used]
+    results = tuple(equation.params["results"][i] for i in kept)
+    return [True] * len(equation.invars), equation.replace(
+        outvars=[equation.outvars[i] for i in kept], params=equation.params | {"results": results}
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """An op as it stands in a jaxpr."""
+
+    op: Op
+    operands: Avals
+    config: Config
+
+    @classmethod
+    def of(cls, equation: core.JaxprEqn) -> Call | None:
+        if not isinstance(equation.primitive, Op):
+            return None
+        operands = named(equation.params["operands"], [v.aval for v in equation.invars])
+        return cls(equation.primitive, operands, equation.params["config"])
+
+    def workspace_bytes(self) -> int:
+        return self.op.kernel.workspace_bytes(self.operands, self.config) if self.op.kernel else 0
+
+    def residuals(self) -> Shapes:
+        return self.op.residuals(self.operands, self.config)
+
+    def explain(self, device: Device | None) -> str:
+        how = "plain-JAX reference"
+        if device and self.op.kernel:
+            how = self.op.kernel.explain(self.operands, self.config, device)
+        return f"{self.config.op} {self.op.role}: {how}"
+
+
+def named(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
+def pick(names: Iterable[str], values: Mapping[str, Any]) -> list[Any]:
+    return [values[name] for name in names]
