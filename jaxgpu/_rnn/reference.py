@@ -57,7 +57,9 @@ def _direction(given: Arrays, r: int, config: spec.Config) -> tuple[jax.Array, S
         if reverse:  # The boundary at t lies before step t - 1.
             resets = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
 
-    weights: Arrays = {name: given[name][:, r] for name in ("w_hh", "w_hr", "bias") if name in given}
+    weights: Arrays = {
+        name: given[name][:, r] for name in ("w_hh", "w_hr", "bias") if name in given
+    }
     initial = tuple(given[f"initial_{part}"][:, r] for part in config.state_parts)
     reset_state = tuple(given[f"reset_{part}"][:, r] for part in config.state_parts)
 

@@ -1,0 +1,105 @@
+"""What every test file shares: a strict base class, the GPU skips, and error measures."""
+
+import functools
+import os
+import re
+import sys
+import unittest
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+from jaxgpu.ffi import loader
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
+ON_GPU = jax.default_backend() == "gpu"
+ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
+
+needs_gpu = unittest.skipUnless(ON_GPU, "needs an NVIDIA GPU")
+needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+
+
+def needs_extension(test):
+    """Skips where the kernels were not built, unless JAXGPU_REQUIRE_KERNELS says they must be."""
+    try:
+        loader.extension()
+    except RuntimeError as error:
+        if not os.environ.get("JAXGPU_REQUIRE_KERNELS"):
+            return unittest.skip(str(error))(test)
+    return test
+
+
+class TestCase(parameterized.TestCase):
+    implementation = None
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.numpy_dtype_promotion("strict"))
+        self.enter_context(jax.numpy_rank_promotion("raise"))
+
+    @property
+    def uses_kernels(self):
+        return ON_GPU and self.implementation != "jax"
+
+    def assert_close(self, actual, expected, tolerance, label=""):
+        """Holds each leaf to a relative Frobenius error."""
+        self.assertEqual(jax.tree.structure(actual), jax.tree.structure(expected))
+        pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+        for (path, a), b in pairs:
+            where = label + jax.tree_util.keystr(path)
+            self.assertEqual(np.shape(a), np.shape(b), where)
+            self.assertLessEqual(relative_error(a, b), tolerance, where)
+
+    def assert_equal(self, actual, expected):
+        np.testing.assert_array_equal(wide(actual), wide(expected), strict=True)
+
+    def assert_same_bits(self, actual, expected):
+        for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+            self.assertTrue(np.asarray(a).tobytes() == np.asarray(b).tobytes(), "bits differ")
+
+
+def each_implementation(base):
+    """Replaces a class of tests with three: the default, the reference and the portable kernels."""
+    module = sys.modules[base.__module__]
+    for suffix, name, mark in ("Reference", "jax", None), ("Portable", "portable", needs_gpu):
+        variant = type(base.__name__ + suffix, (base,), {"implementation": name})
+        variant.__module__ = base.__module__
+        setattr(module, variant.__name__, mark(variant) if mark else variant)
+    return base
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def relative_error(actual, expected):
+    """Infinite if `actual` has a NaN, or is not zero where all of `expected` is."""
+    error, size = np.linalg.norm(wide(actual) - wide(expected)), np.linalg.norm(wide(expected))
+    return 0.0 if error == 0 else error / size if error > 0 and size > 0 else np.inf
+
+
+def lower_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def custom_calls(fn, *args):
+    """The lines of `fn`'s CUDA program that call jaxgpu, by target."""
+    calls = {}
+    for line in lower_for_cuda(fn, *args).as_text().splitlines():
+        if match := re.search(r"custom_call @(jaxgpu\w+)", line):
+            calls.setdefault(match[1], []).append(line)
+    return calls
+
+
+@functools.cache
+def register_checkers():
+    """Lets custom calls run on the CPU, where the real handlers validate them and do no work."""
+    for name, checker in loader.extension().checkers().items():
+        jax.ffi.register_ffi_target(name, checker, platform="cpu")

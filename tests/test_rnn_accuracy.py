@@ -1,0 +1,159 @@
+"""Outputs and all gradients against the float64 oracle."""
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import harness
+import jaxgpu
+import rnn_problem
+from rnn_problem import CELLS, DTYPES, EVERYTHING, LAYERS, STEPS, Problem
+
+
+@harness.each_implementation
+class AccuracyTest(rnn_problem.TestCase):
+    @parameterized.product(cell=CELLS, dtype=DTYPES)
+    def test_every_feature_at_once(self, cell, dtype):
+        self.check(
+            Problem(cell, dtype, 40, 19, 24, 100, weight_dtype="float32", pair=True, **EVERYTHING)
+        )
+
+    @parameterized.product(
+        [{"cell": "lstm", "dtype": "float16"}, {"cell": "gru", "dtype": "float32"}],
+        changes=[
+            {},
+            {"biases": (), "time_major": True},
+            {"biases": ("b_hh",), "reverse": True, "lengths": True},
+            {"biases": ("b_ih",), "reverse": True, "time_major": True, **EVERYTHING},
+            {"steps": 1, "state": True, "resets": True},
+        ],
+    )
+    def test_options(self, cell, dtype, changes):
+        self.check(Problem(cell, dtype, 24, 11, 16, 64).but(**changes))
+
+    @parameterized.parameters(("lstm", "float16", 513), ("gru", "float32", 700))
+    def test_wider_than_the_resident_kernel(self, cell, dtype, hidden):
+        self.check(Problem(cell, dtype, 5, 18, 9, hidden, **EVERYTHING))
+
+    @parameterized.parameters(("lstm", "highest"), ("gru", "ieee"), ("relu", "highest"))
+    def test_float32_accuracy_on_request(self, cell, precision):
+        self.check(Problem(cell, hidden=45, batch=18, precision=precision, **EVERYTHING))
+
+    def test_cell_clip(self):
+        problem = Problem(cell_clip=0.25, precision="highest", **EVERYTHING)
+        self.assertEqual(np.abs(problem.expected()[0][1].c[0]).max(), 0.25)
+        self.check(problem)
+
+    @parameterized.parameters(range(12))
+    def test_random_problem(self, seed):
+        rng = np.random.default_rng(seed)
+        pair, reverse, *flags = (rng.random(7) < 0.5).tolist()
+        problem = Problem(
+            cell=CELLS[seed % 3],
+            dtype=DTYPES[seed // 3 % 3],
+            steps=int(rng.integers(1, 30)),
+            batch=int(rng.integers(3, 40)),
+            inputs=int(rng.integers(1, 50)),
+            hidden=int(2 ** rng.uniform(3, 8)),
+            pair=pair,
+            reverse=reverse and not pair,
+            **dict(zip(["time_major", *EVERYTHING], flags, strict=True)),
+            seed=seed,
+        )
+        self.check(problem)
+
+    @parameterized.parameters(1, 2, 3, 7, 9)
+    def test_tiny_layers(self, hidden):
+        # A bias gradient of a few values has no average to take, so one sum that happens to
+        # cancel decides its relative error. Exact arithmetic checks the indexing all the better.
+        problem = Problem("gru", inputs=1, hidden=hidden, batch=30, **EVERYTHING)
+        self.check(problem.but(precision="ieee"))
+        outputs, gradients = problem.run(self.implementation)
+        wanted_outputs, wanted_gradients = problem.expected()
+        self.assert_close(outputs, wanted_outputs, 6e-4)
+        self.assert_close(gradients["x"], wanted_gradients["x"], 1e-3)
+
+    @parameterized.parameters({"steps": 0}, {"batch": 0}, {"inputs": 0}, {"steps": 0, "batch": 0})
+    def test_empty(self, **sizes):
+        self.check(Problem(pair=True, **EVERYTHING, **sizes))
+
+    def test_gradient_keeps_its_range_step_by_step(self):
+        # With a loss on the last step alone, dx fades by many orders. Each step must be right.
+        problem = Problem("lstm", steps=60, batch=8, inputs=32, hidden=64)
+        arguments, masks, (d_y, d_final) = problem.data
+        d_y = 1e-12 * d_y * (np.arange(60) == 59)[:, None].astype(np.float32)
+        data = arguments, masks, (d_y, jax.tree.map(np.zeros_like, d_final))
+        actual = problem.train(*data, self.implementation)[1]["x"]
+        expected = problem.expected(data)[1]["x"]
+        self.assertLess(np.abs(expected[:, 0]).max(), 1e-8 * np.abs(expected[:, -1]).max())
+        # The earliest has been through sixty roundings, and errors add as a random walk.
+        self.assert_close(list(np.swapaxes(actual, 0, 1)), list(expected.swapaxes(0, 1)), 3e-3)
+
+    @parameterized.parameters(1e-20, 1e20)
+    def test_float32_keeps_its_range(self, scale):
+        problem = Problem("relu", batch=32, hidden=64, biases=(), state=True)
+        arguments, masks, cotangents = problem.data
+        scaled = {name: arguments[name] * np.float32(scale) for name in ("x", "state")}
+        data = arguments | scaled, masks, cotangents
+        self.check(problem, problem.train(*data, self.implementation), problem.expected(data))
+
+    @parameterized.parameters(*CELLS)
+    def test_chunks_and_steps_agree_with_the_oracle(self, cell):
+        problem = Problem(cell, time_major=True, state=True, resets=True, reset_state=True)
+        arguments, masks, _ = problem.data
+        x, weights, resets = arguments["x"], arguments["weights"], masks["resets"]
+        options = {"reset_state": arguments["reset_state"], "implementation": self.implementation}
+
+        def one_step(state, inputs):
+            y, state = STEPS[cell](inputs[0], weights, state, reset=inputs[1], **options)
+            return state, y
+
+        y0, state = LAYERS[cell](
+            x[:5], weights, arguments["state"], resets=resets[:5], time_major=True, **options
+        )
+        state, y1 = jax.lax.scan(one_step, state, (x[5:], resets[5:]))
+        tolerance, _ = problem.tolerances(self.uses_kernels)
+        self.assert_close((np.concatenate([y0, y1]), state), problem.expected()[0], tolerance)
+
+    @parameterized.parameters(((),), ((2, 3),))
+    def test_any_number_of_batch_axes(self, batch):
+        problem = Problem("gru", batch=int(np.prod(batch)), pair=True, time_major=True)
+        problem = problem.but(lengths=True, resets=True)
+        arguments, masks, _ = problem.data
+        y, h = jaxgpu.gru(
+            arguments["x"].reshape(12, *batch, 7),
+            arguments["weights"],
+            lengths=masks["lengths"].reshape(batch),
+            resets=masks["resets"].reshape(12, *batch),
+            time_major=True,
+            implementation=self.implementation,
+        )
+        wanted_y, wanted_h = problem.expected()[0]
+        wanted = wanted_y.reshape(12, *batch, 40), wanted_h.reshape(2, *batch, 20)
+        self.assert_close((y, h), wanted, problem.tolerances(self.uses_kernels)[0])
+
+    def test_states_broadcast_and_their_gradients_sum(self):
+        problem = Problem("gru", pair=True, **EVERYTHING)
+        arguments, *rest = problem.data
+        small = {"state": arguments["state"][0, 0], "reset_state": arguments["reset_state"][:, :1]}
+        full = {name: np.broadcast_to(value, (2, 5, 20)) for name, value in small.items()}
+        outputs, gradients = problem.expected((arguments | full, *rest))
+        gradients["state"] = gradients["state"].sum((0, 1))
+        gradients["reset_state"] = gradients["reset_state"].sum(1, keepdims=True)
+        actual = problem.train(arguments | small, *rest, self.implementation)
+        self.check(problem, actual, (outputs, gradients))
+
+
+class ReferenceOnlyTest(rnn_problem.TestCase):
+    @parameterized.parameters(*CELLS)
+    def test_float64(self, cell):
+        with jax.enable_x64():
+            self.check(Problem(cell, "float64", pair=True, **EVERYTHING))
+
+    def test_projection(self):
+        self.implementation = "jax"
+        self.check(Problem(projection=6, pair=True, **EVERYTHING))
+
+
+if __name__ == "__main__":
+    absltest.main()

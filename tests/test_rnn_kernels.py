@@ -1,0 +1,117 @@
+"""What only a GPU can show: each tiling, repeatable bits, CUDA graphs and 64-bit offsets."""
+
+import functools
+import itertools
+import unittest
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import harness
+import jaxgpu
+import rnn_problem
+from jaxgpu.ffi import loader
+from rnn_problem import DTYPES, EVERYTHING, Problem
+
+
+def problem_on_tiling(tiling, backward, cell, dtype):
+    """The smallest problem that the planner gives this tiling, trying other cells if need be."""
+    extension, device = loader.extension(), loader.query(jax.devices()[0])
+    cells = dict.fromkeys([cell, "lstm", "gru", "tanh"])
+    sizes = itertools.product((3, 13, 29, 61, 127, 253, 509, 1021), (27, 61, 123, 250, 379, 509))
+    for cell, dtype_, (batch, hidden) in itertools.product(cells, (dtype, *DTYPES), list(sizes)):
+        shape = {"steps": 9, "batch": batch, "hidden": hidden}
+        plan = extension.plan_rnn(
+            device,
+            cell=cell,
+            itemsize=jnp.dtype(dtype_).itemsize,
+            layers=2,
+            backward=backward,
+            portable=False,
+            tensor_cores=True,
+            **shape,
+        )
+        if plan.resident.tiling == tiling:
+            return Problem(cell, dtype_, inputs=16, pair=True, **shape, **EVERYTHING)
+    return None
+
+
+@harness.needs_hopper
+class ResidentTest(rnn_problem.TestCase):
+    implementation = "cuda"
+
+    @parameterized.product(tiling=list(range(13)), backward=(False, True))
+    def test_tiling(self, tiling, backward):
+        self.assertEqual(loader.extension().RNN_TILINGS, 13)
+        cell, dtype = ("lstm", "gru", "tanh")[(tiling + backward) % 3], DTYPES[tiling // 2 % 3]
+        problem = problem_on_tiling(tiling, backward, cell, dtype)
+        if problem is None:
+            self.skipTest("the planner picks this tiling for none of the sizes tried")
+        self.check(problem)
+
+    @parameterized.product(cell=("lstm", "gru", "relu"), dtype=("float16", "float32"))
+    def test_widest_layer_over_many_steps(self, cell, dtype):
+        problem = Problem(cell, dtype, steps=100, batch=9, inputs=64, hidden=512, time_major=True)
+        lines = jaxgpu.explain(problem.train, *problem.data)
+        self.assertEqual([": resident" in line for line in lines], [True, True])
+        self.check(problem)
+
+
+@harness.needs_gpu
+class KernelTest(rnn_problem.TestCase):
+    @parameterized.parameters(
+        ("cuda", "lstm", 24), ("cuda", "gru", 256), ("cuda", "lstm", 512), ("portable", "gru", 200)
+    )
+    def test_a_thousand_repeats_give_the_same_bits(self, implementation, cell, hidden):
+        problem = Problem(cell, "float16", 16, 70, 16, hidden, pair=True, **EVERYTHING)
+        train = jax.jit(functools.partial(problem.train, implementation=implementation))
+        data = jax.device_put(problem.data)
+        first = train(*data)
+
+        @jax.jit
+        def count(differences, again, first):
+            pairs = zip(jax.tree.leaves(again), jax.tree.leaves(first), strict=True)
+            return differences + sum(jnp.count_nonzero(a != b) for a, b in pairs)
+
+        differences = jnp.int32(0)
+        for _ in range(1000):
+            differences = count(differences, train(*data), first)
+        self.assertEqual(differences, 0)
+
+    @parameterized.parameters("cuda", "portable")
+    def test_replay_as_a_cuda_graph(self, implementation):
+        problem = Problem("gru", "float16", hidden=200, **EVERYTHING)
+        train = jax.jit(
+            functools.partial(problem.train, implementation=implementation),
+            compiler_options={"xla_gpu_graph_min_graph_size": 1},
+        )
+        for seed in range(3):
+            fresh = problem.but(seed=seed)
+            self.check(fresh, train(*fresh.data))
+
+    def test_more_than_two_to_the_31_elements(self):
+        # The sequences have 3 * 2^30 elements, and the workspace 2^32 bytes.
+        rows, hidden = 2**24, 64
+        if jax.devices()[0].memory_stats()["bytes_limit"] < 50 * 2**30:
+            raise unittest.SkipTest("needs 50 GiB of GPU memory")
+        weights = jaxgpu.RNNWeights(jnp.ones((1, hidden)), jnp.eye(hidden))
+
+        def last_rows(x, implementation):
+            def run(x):
+                options = {"activation": "relu", "implementation": implementation}
+                return jaxgpu.elman(x, weights, **options)[0]
+
+            y, back = jax.vjp(run, x)
+            return y[-2:, :, -1], back(y)[0][-2:, :, 0]
+
+        x = jnp.zeros((rows, 3, 1), jnp.float16).at[-1, :, 0].set(np.float16([1, 2, 4]))
+        for implementation in "cuda", "portable":
+            y, d_x = jax.jit(last_rows, static_argnums=1)(x, implementation)
+            self.assert_equal(y, [[0, 0, 0], [1, 3, 7]])
+            self.assert_equal(d_x, hidden * np.array([[0, 0, 0], [11, 10, 7]]))
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,222 @@
+"""The CUDA program, the handlers' own checks and the planner. None of it needs a GPU."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import harness
+import jaxgpu
+from jaxgpu.ffi import loader
+from jaxgpu.ffi.call import custom_call
+from jaxgpu.ffi.rnn import BACKWARD, FORWARD
+from rnn_problem import CELLS, DTYPES, EVERYTHING, Problem
+
+PROBLEM = Problem("lstm", "float16", pair=True, **EVERYTHING)
+
+
+def launches(fn, *args):
+    return {target: len(lines) for target, lines in harness.custom_calls(fn, *args).items()}
+
+
+@harness.needs_extension
+class ProgramTest(harness.TestCase):
+    def test_targets_are_registered(self):
+        self.assertContainsSubset({FORWARD, BACKWARD}, loader.extension().handlers())
+
+    def test_training_is_one_launch_a_pass(self):
+        self.assertEqual(launches(PROBLEM.train, *PROBLEM.data), {FORWARD: 1, BACKWARD: 1})
+
+    @parameterized.parameters("x", "weights")
+    def test_vmap_is_one_launch_a_pass(self, name):
+        arguments, *rest = PROBLEM.data
+        train = jax.vmap(lambda value: PROBLEM.train(arguments | {name: value}, *rest))
+        stacked = jax.tree.map(lambda a: np.stack([a] * 3), arguments[name])
+        self.assertEqual(launches(train, stacked), {FORWARD: 1, BACKWARD: 1})
+        self.assertNotIn("while", harness.lower_for_cuda(train, stacked).as_text())
+
+    def test_inference_keeps_no_residuals(self):
+        (line,) = harness.custom_calls(PROBLEM.forward, *PROBLEM.data[:2])[FORWARD]
+        self.assertIn('results = "y final_h final_c workspace"', line)
+
+    def test_checkpoint_saves_only_when_it_recomputes(self):
+        def train(arguments, masks, cotangents):
+            outputs, back = jax.vjp(jax.checkpoint(lambda a: PROBLEM.forward(a, masks)), arguments)
+            return outputs, back(cotangents)
+
+        lines = harness.custom_calls(train, *PROBLEM.data)[FORWARD]
+        self.assertCountEqual(["preactivations" in line for line in lines], [False, True])
+
+    def test_reference_has_no_custom_call(self):
+        self.assertEmpty(
+            launches(functools.partial(PROBLEM.train, implementation="jax"), *PROBLEM.data)
+        )
+
+    @parameterized.parameters(
+        ("float32", None, True), ("float32", "highest", False), ("float16", "highest", True)
+    )
+    def test_precision_reaches_kernels_and_products(self, dtype, precision, tensor_cores):
+        problem = PROBLEM.but(dtype=dtype, precision=precision)
+        text = harness.lower_for_cuda(problem.train, *problem.data).as_text()
+        self.assertEqual(re.findall(r"tensor_cores = (\w+)", text), [str(tensor_cores).lower()] * 2)
+        products = [line for line in text.splitlines() if "dot_general" in line]
+        self.assertEqual(["HIGHEST" in line for line in products], [not tensor_cores] * 4)
+
+    def test_projection_is_refused(self):
+        problem = Problem(projection=4)
+        with self.assertRaisesRegex(NotImplementedError, 'lstm: .*implementation="jax"'):
+            harness.lower_for_cuda(problem.forward, *problem.data[:2])
+
+    @parameterized.product(cell=CELLS, everything=(False, True))
+    def test_handlers_accept_what_the_lowering_sends(self, cell, everything):
+        harness.register_checkers()
+        features = dict.fromkeys([*EVERYTHING, "pair", "time_major"], everything)
+        problem = Problem(cell, DTYPES[len(cell) % 3], **features)
+        with jax.default_device(jax.devices("cpu")[0]):
+            program = harness.lower_for_cuda(problem.train, *problem.data).compile()
+            results = jax.block_until_ready(program(*problem.data))
+        shapes = functools.partial(jax.tree.map, np.shape)
+        self.assertEqual(shapes(results), shapes(problem.expected()))
+
+
+class MemoryTest(harness.TestCase):
+    def specs(self, steps=10, batch=3, hidden=13, dtype=jnp.float16, cell="lstm"):
+        init = functools.partial(jaxgpu.RNNWeights.init, jax.random.key(0), cell, 4, hidden)
+        return jax.ShapeDtypeStruct((batch, steps, 4), dtype), jax.eval_shape(init)
+
+    def test_workspace_is_two_copies_of_h(self):
+        self.assertEqual(jaxgpu.workspace_bytes(jaxgpu.lstm, *self.specs()), 2 * 3 * 16 * 2)
+        self.assertEqual(jaxgpu.workspace_bytes(jnp.sin, 1.0), 0)
+
+    @harness.needs_extension
+    def test_workspace_is_what_the_program_asks_for(self):
+        (line,) = harness.custom_calls(PROBLEM.train, *PROBLEM.data)[FORWARD]
+        self.assertEndsWith(
+            line, f"tensor<{jaxgpu.workspace_bytes(PROBLEM.train, *PROBLEM.data)}xui8>)"
+        )
+
+    def test_sizes_are_64_bit(self):
+        specs = self.specs(batch=2**25, hidden=64)
+        self.assertEqual(jaxgpu.workspace_bytes(jaxgpu.lstm, *specs), 2**33)
+        self.assertEqual(jaxgpu.residual_bytes(jaxgpu.lstm, *specs), 2**31 * 10 * 14)
+
+    @parameterized.parameters(("lstm", 4 * 2 + 2 + 4), ("gru", 4 * 2 + 2), ("elman", 2 + 2))
+    def test_residuals_count_once_with_or_without_grad(self, cell, unit_bytes):
+        def loss(x, weights):
+            return getattr(jaxgpu, cell)(x, weights)[0].sum()
+
+        for fn in loss, jax.grad(loss), jax.jit(jax.grad(loss, 1)):
+            self.assertEqual(
+                jaxgpu.residual_bytes(fn, *self.specs(cell=cell)), 30 * 16 * unit_bytes
+            )
+
+    def test_control_flow(self):
+        def once(x, weights):
+            return jaxgpu.lstm(x, weights)[0].sum()
+
+        def looped(x, weights):
+            return jax.lax.map(lambda x: once(x, weights), jnp.stack([x] * 5))
+
+        def mapped(x, weights):
+            return jax.vmap(once, (0, None))(jnp.stack([x] * 5), weights)
+
+        def branched(x, weights):
+            return jax.lax.cond(x.sum() > 0, once, once, x, weights)
+
+        for fn, kept, scratch in (looped, 5, 1), (mapped, 5, 5), (branched, 1, 1):
+            for measure, times in (jaxgpu.residual_bytes, kept), (jaxgpu.workspace_bytes, scratch):
+                self.assertEqual(measure(fn, *self.specs()), times * measure(once, *self.specs()))
+
+
+@harness.needs_extension
+class HandlerTest(harness.TestCase):
+    """Calls made by hand, as a damaged or foreign program might. On a GPU they really run."""
+
+    WORKSPACE = 2 * 3 * 8 * 2
+
+    def call(self, workspace=WORKSPACE, attributes=(), **changes):
+        harness.register_checkers()
+        operands = {
+            "projection": np.ones((1, 5, 3, 1, 1, 8), np.float16),
+            "w_hh": np.eye(8, dtype=np.float16).reshape(1, 1, 8, 1, 8),
+        }
+        operands = {name: a for name, a in (operands | changes).items() if a is not None}
+        results = {
+            "y": jax.ShapeDtypeStruct((1, 5, 3, 1, 8), np.float16),
+            "final_h": jax.ShapeDtypeStruct((1, 1, 3, 8), np.float32),
+        }
+        fixed = {"cell": "relu", "hidden": np.int64(8), "cell_clip": np.float32(np.inf)}
+        fixed |= {"time_major": True, "reverse": False, "portable": True, "tensor_cores": True}
+        outputs = custom_call(FORWARD, operands, results, fixed | dict(attributes), workspace)
+        return np.asarray(outputs["final_h"])
+
+    def assert_refused(self, message, **changes):
+        with self.assertRaisesRegex(Exception, f"{FORWARD}: {re.escape(message)}"):
+            self.call(**changes)
+
+    @parameterized.parameters(0, 1, 3)
+    def test_workspace_is_counted_in_bytes(self, spare):
+        self.assert_refused("workspace must hold 96 bytes, got 95", workspace=self.WORKSPACE - 1)
+        h = self.call(self.WORKSPACE + spare)
+        if harness.ON_GPU:
+            self.assert_equal(h, np.full((1, 1, 3, 8), 5))
+
+    def test_bad_buffers(self):
+        self.assert_refused("w_hh is missing", w_hh=None)
+        self.assert_refused("unexpected buffer extra", extra=np.zeros(4, np.float32))
+        self.assert_refused("projection must have 6 axes", projection=np.zeros(4, np.float16))
+        self.assert_refused("lengths must be S32[1, 3], got S32[2]", lengths=np.int32([1, 2]))
+        self.assert_refused("w_hh must be F16, BF16 or F32", w_hh=np.zeros((1, 1, 8, 1, 8), "i4"))
+
+    def test_bad_attributes(self):
+        self.assert_refused("cell must be lstm, gru, tanh or relu", attributes={"cell": "mgu"})
+        self.assert_refused("w_hh must hold 9 units", attributes={"hidden": np.int64(9)})
+        self.assert_refused("attribute reverse is missing or has", attributes={"reverse": "yes"})
+
+
+@harness.needs_extension
+class PlannerTest(harness.TestCase):
+    H100 = (90, 232448, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+
+    def plan(self, device=H100, **changes):
+        extension = loader.extension()
+        problem = {"cell": "lstm", "itemsize": 2, "layers": 1, "steps": 100, "batch": 32}
+        problem |= {"hidden": 256, "backward": False, "portable": False, "tensor_cores": True}
+        return extension.plan_rnn(extension.Device(*device), **problem | changes)
+
+    @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
+    def test_hopper_is_resident_up_to_512(self, **problem):
+        rng = np.random.default_rng(0)
+        for hidden in range(1, 513):
+            schedule = self.plan(
+                hidden=hidden, batch=int(2 ** rng.uniform(0, 14)), **problem
+            ).resident
+            self.assertGreaterEqual(schedule.width, hidden)
+            self.assertBetween(schedule.rows, 1, 8)
+        self.assertIsNone(self.plan(hidden=513, **problem).resident)
+
+    @parameterized.parameters((75, False), (80, True), (89, True), (100, True), (120, True))
+    def test_other_gpus_are_stepwise(self, capability, tensor_cores):
+        plan = self.plan((capability, 101376, (0,) * 17))
+        self.assertEqual((plan.resident, plan.tensor_cores), (None, tensor_cores))
+
+    def test_limits_are_obeyed(self):
+        self.assertIsNone(self.plan(portable=True).resident)
+        self.assertFalse(self.plan(tensor_cores=False).tensor_cores)
+
+    def test_a_slice_of_a_card_gets_clusters_that_fit(self):
+        device = (90, 232448, (0, 16, 8, 5, 4) + (0,) * 12)
+        schedule = self.plan(device).resident
+        self.assertLessEqual(schedule.width // schedule.block_units, 4)
+        self.assertIsNone(self.plan(device, hidden=512).resident)
+
+    def test_a_moderate_batch_takes_one_wave(self):
+        schedule = self.plan(hidden=512, batch=100).resident
+        self.assertGreaterEqual(7 * schedule.tiles * schedule.rows, 100)
+
+
+if __name__ == "__main__":
+    absltest.main()
