@@ -107,6 +107,7 @@ class RNNWeights(NamedTuple):
         return LSTMState(h, jnp.zeros((*batch, *hidden), dtype))
 
 
-# These names are written into exported programs, so they never change.
+# These names are written into pickles and exported programs, so they never change.
+LSTMState.__module__ = RNNWeights.__module__ = "jaxgpu"
 jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxgpu.LSTMState")
 jax.export.register_namedtuple_serialization(RNNWeights, serialized_name="jaxgpu.RNNWeights")

@@ -52,7 +52,7 @@ _loaded = _load()
 
 def extension(op: str | None = None) -> ModuleType:
     """The extension module. If it did not load, a RuntimeError says why, on behalf of `op`."""
-    if isinstance(_loaded, ModuleType):
+    if not isinstance(_loaded, str):
         return _loaded
     if op is None:
         raise RuntimeError(_loaded)

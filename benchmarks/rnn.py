@@ -1,0 +1,133 @@
+"""Times jaxgpu's recurrent layers beside cuDNN and a tuned lax.scan, in one run on one GPU."""
+
+import argparse
+import concurrent.futures
+import functools
+import itertools
+import os
+import statistics
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share.
+
+import jax
+import numpy as np
+
+import rnn_contenders as contenders
+import timing
+from rnn_contenders import Workload
+
+WORKLOADS = {  # cell, directions, T, B, D, H
+    "amp-model": Workload("lstm", 1, 8192, 2, 4, 24),
+    "rl-policy": Workload("gru", 1, 128, 32, 128, 128),
+    "hydrology": Workload("lstm", 1, 365, 256, 32, 128),
+    "dprnn": Workload("lstm", 2, 250, 520, 128, 128),
+    "deepspeech": Workload("lstm", 2, 500, 32, 512, 256),
+    "bsrnn": Workload("lstm", 2, 263, 164, 128, 256),
+    "gru-512": Workload("gru", 1, 256, 64, 512, 512),
+    "flashrnn": Workload("lstm", 1, 1024, 16, 768, 768),
+    "rnnt": Workload("lstm", 1, 256, 32, 1024, 1024),
+    "awd-lstm": Workload("lstm", 1, 70, 80, 400, 1150),
+    "deepbench-relu": Workload("relu", 1, 50, 32, 1760, 1760),
+    "deepbench-gru": Workload("gru", 1, 187, 32, 2048, 2048),
+}
+JAX_LAYERS = {"jaxgpu": contenders.jaxgpu_layer, "scan": contenders.scan_layer}
+AGREEMENT = 1e-2  # A contender further than this from jaxgpu's y computes some other layer.
+
+
+@functools.cache
+def data(name: str, dtype: str) -> Any:
+    return WORKLOADS[name].data(dtype)
+
+
+def compile_program(name: str, dtype: str, mode: str, contender: str) -> jax.stages.Compiled:
+    program = contenders.jax_program(JAX_LAYERS[contender], WORKLOADS[name].cell, mode == "train")
+    return program.lower(*data(name, dtype)).compile()
+
+
+def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -> dict[str, float]:
+    name, dtype, mode = case
+    arguments = jax.device_put(data(name, dtype))
+    times, outputs = {}, {}
+    for contender, program in programs.items():
+        call = functools.partial(program, *arguments)
+        times[contender] = timing.microseconds(call, jax.block_until_ready)
+        outputs[contender] = call()[0]
+    if cudnn:
+        import torch
+
+        replay, y = contenders.cudnn_program(WORKLOADS[name], data(name, dtype), mode == "train")
+        times["cudnn"] = timing.microseconds(replay, lambda _: torch.cuda.synchronize())
+        outputs["cudnn"] = y.cpu()
+
+    ours = np.asarray(outputs.pop("jaxgpu"), np.float32)
+    for contender, y in outputs.items():
+        difference = np.linalg.norm(np.asarray(y, np.float32) - ours) / np.linalg.norm(ours)
+        if not difference < AGREEMENT:
+            raise SystemExit(f"{contender} and jaxgpu differ by {difference:.1e} on {case}")
+    return times
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, choices in {
+        "--workloads": list(WORKLOADS),
+        "--dtypes": ["float16", "float32"],
+        "--modes": ["forward", "train"],
+    }.items():
+        parser.add_argument(option, nargs="+", choices=choices, default=choices)
+    parser.add_argument("--peers", nargs="*", choices=["cudnn", "scan"], default=["cudnn", "scan"])
+    parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
+    options = parser.parse_args()
+    if jax.default_backend() != "gpu":
+        parser.error("this benchmark needs an NVIDIA GPU")
+    if "cudnn" in options.peers:
+        try:
+            import torch
+        except ImportError:
+            parser.error("cuDNN is timed through PyTorch: install it, or pass --peers scan")
+        print(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; times in microseconds\n")
+    cases = list(itertools.product(options.workloads, options.dtypes, options.modes))
+    in_jax = [name for name in JAX_LAYERS if name in ("jaxgpu", *options.peers)]
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiled = {
+            case: {name: pool.submit(compile_program, *case, name) for name in in_jax}
+            for case in cases
+        }
+
+    print("| workload | dtype | mode | jaxgpu | cuDNN | scan | speed-up | MB | scan's MB |")
+    print("| --- | --- | --- |" + " ---: |" * 6)
+    speedups: dict[tuple[str, ...], list[float]] = {}
+    for case in cases:
+        programs = {name: future.result() for name, future in compiled[case].items()}
+        times = measure(case, programs, "cudnn" in options.peers)
+        cells = [f"{times[n]:.0f}" if n in times else "" for n in ("jaxgpu", "cudnn", "scan")]
+        cells.append("")
+        if options.peers:
+            speedup = min(times[peer] for peer in options.peers) / times["jaxgpu"]
+            group = "H <= 512" if WORKLOADS[case[0]].hidden <= 512 else "H > 512"
+            speedups.setdefault((group, *case[1:]), []).append(speedup)
+            cells[-1] = f"{speedup:.2f}"
+        cells += [f"{timing.peak_bytes(program) / 1e6:.1f}" for program in programs.values()]
+        print("| " + " | ".join([*case, *cells]) + " |", flush=True)
+
+        if options.profile:
+            arguments = jax.device_put(data(*case[:2]))
+            kernels = timing.kernel_microseconds(programs["jaxgpu"], *arguments)
+            for kernel, launches in itertools.groupby(kernels, key=lambda k: k[0][:60]):
+                print(f"    {sum(time for _, time in launches):8.1f}  {kernel}")
+
+    print()
+    for group, values in speedups.items():
+        mean = statistics.geometric_mean(values)
+        print(f"{', '.join(group)}: {mean:.2f}x the better peer, at least {min(values):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

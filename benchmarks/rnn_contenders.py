@@ -1,0 +1,131 @@
+"""One layer three ways: jaxgpu, a tuned lax.scan, and cuDNN through PyTorch.
+
+All take the same time-major data, with weights in its dtype, and include the input projection.
+Training is the forward pass and the gradients of the input and of every weight.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgpu
+
+GATES = {"lstm": 4, "gru": 3, "relu": 1}
+
+
+class Workload(NamedTuple):
+    cell: str
+    directions: int
+    steps: int
+    batch: int
+    inputs: int
+    hidden: int
+
+    def data(self, dtype: str) -> tuple[np.ndarray, list[jaxgpu.RNNWeights], np.ndarray]:
+        """x, the weights of each direction, and the cotangent of y."""
+        rng = np.random.default_rng(0)
+        columns, bound = GATES[self.cell] * self.hidden, self.hidden**-0.5
+        shapes = (self.inputs, columns), (self.hidden, columns), (columns,), (columns,)
+        weights = [
+            jaxgpu.RNNWeights(*(rng.uniform(-bound, bound, s).astype(dtype) for s in shapes))
+            for _ in range(self.directions)
+        ]
+        x, d_y = (
+            rng.standard_normal((self.steps, self.batch, width), np.float32).astype(dtype)
+            for width in (self.inputs, self.directions * self.hidden)
+        )
+        return x, weights, d_y
+
+
+def jaxgpu_layer(cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights]) -> jax.Array:
+    given = weights if len(weights) == 2 else weights[0]
+    if cell == "relu":
+        return jaxgpu.elman(x, given, activation="relu", time_major=True)[0]
+    return getattr(jaxgpu, cell)(x, given, time_major=True)[0]
+
+
+def scan_layer(cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights]) -> jax.Array:
+    """The projection is hoisted, the loop unrolled by 8, and both directions share each step."""
+
+    def direction(x: jax.Array, w: jaxgpu.RNNWeights) -> jax.Array:
+        def step(state: Any, from_x: jax.Array) -> Any:
+            h, c = state
+            if cell == "relu":
+                h = jax.nn.relu(from_x + h @ w.w_hh)
+            elif cell == "gru":
+                x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
+                h_r, h_z, h_n = jnp.split(h @ w.w_hh + w.b_hh, 3, axis=-1)
+                n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+                h = n + jax.nn.sigmoid(x_z + h_z) * (h - n)
+            else:
+                i, f, g, o = jnp.split(from_x + h @ w.w_hh, 4, axis=-1)
+                c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+                h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            return (h, c), h
+
+        zero = jnp.zeros((x.shape[1], w.w_hh.shape[0]), x.dtype)
+        projections = x @ w.w_ih + (w.b_ih if cell == "gru" else w.b_ih + w.b_hh)
+        return jax.lax.scan(step, (zero, zero if cell == "lstm" else None), projections, unroll=8)[
+            1
+        ]
+
+    if len(weights) == 1:
+        return direction(x, weights[0])
+    both = jax.tree.map(lambda *pair: jnp.stack(pair), *weights)
+    y = jax.vmap(direction, (1, 0), 1)(jnp.stack([x, x[::-1]], 1), both)
+    return jnp.concatenate([y[:, 0], y[::-1, 1]], axis=-1)
+
+
+def jax_program(layer: Callable[..., jax.Array], cell: str, train: bool) -> Any:
+    def program(x: jax.Array, weights: list[jaxgpu.RNNWeights], d_y: jax.Array) -> Any:
+        if not train:
+            return layer(cell, x, weights), ()
+        y, back = jax.vjp(lambda x, weights: layer(cell, x, weights), x, weights)
+        return y, back(d_y)
+
+    return jax.jit(program)
+
+
+def cudnn_program(workload: Workload, data: Any, train: bool) -> tuple[Callable[[], Any], Any]:
+    """A call that replays the layer as a CUDA graph, and the y that it fills."""
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = True
+    x, d_y = (torch.from_numpy(a).cuda() for a in (data[0], data[2]))
+    kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "relu": torch.nn.RNN}[workload.cell]
+    layer = kind(
+        workload.inputs,
+        workload.hidden,
+        bidirectional=workload.directions == 2,
+        device="cuda",
+        dtype=x.dtype,
+        **({"nonlinearity": "relu"} if workload.cell == "relu" else {}),
+    ).train(train)
+    with torch.no_grad():
+        for parameter, value in zip(layer.parameters(), jax.tree.leaves(data[1]), strict=True):
+            parameter.copy_(torch.from_numpy(value.T))
+    layer.flatten_parameters()
+    x.requires_grad_(train)
+
+    def call() -> Any:
+        with torch.set_grad_enabled(train):
+            y = layer(x)[0]
+        return y.detach(), train and torch.autograd.grad(y, [x, *layer.parameters()], d_y)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # Capture needs a warm-up, off the default stream.
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        results = call()
+
+    def replay() -> Any:
+        graph.replay()
+        return call, results  # The graph points into their tensors, so they must stay alive.
+
+    return replay, results[0]

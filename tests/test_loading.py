@@ -1,0 +1,53 @@
+"""Importing the package, with kernels that load and with kernels that do not."""
+
+import subprocess
+import sys
+from importlib import metadata
+
+from absl.testing import absltest, parameterized
+
+import harness
+import jaxgpu
+
+USE_THE_PACKAGE = """
+import jax, jax.numpy as jnp, jaxgpu
+from jaxgpu import _info
+jax.config.update("jax_platforms", "cpu")
+_info.main()
+args = jnp.ones((2, 1)), jaxgpu.RNNWeights(jnp.ones((1, 1)), jnp.ones((1, 1)))
+layer = jax.jit(lambda *args: jaxgpu.elman(*args, activation="relu")[1])
+print("reference gives", layer(*args))
+layer.trace(*args).lower(lowering_platforms=("cuda",))
+"""
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+class LoadingTest(harness.TestCase):
+    def test_import_starts_no_back_end(self):
+        # JAX refuses this setting once a back end is up.
+        result = python("-c", "import jaxgpu, jax; jax.config.update('jax_num_cpu_devices', 3)")
+        self.assertEqual(result.returncode, 0, result.stderr)
+
+    def test_info(self):
+        result = python("-m", "jaxgpu", "info")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        tier = "hopper" if harness.ON_HOPPER else "portable" if harness.ON_GPU else "reference"
+        self.assertRegex(result.stdout, rf"(?s)jaxgpu +{jaxgpu.__version__}.*jaxlib.*tier +{tier}")
+        self.assertEqual(jaxgpu.__version__, metadata.version("jaxgpu"))
+
+    @parameterized.named_parameters(
+        ("missing", "None", "installed without CUDA kernels"),
+        ("too_new", "types.SimpleNamespace(JAXLIB_VERSION='9.1.0')", "need jaxlib 9.1.0 or later"),
+    )
+    def test_kernels_that_do_not_load_are_an_error_on_cuda_alone(self, stand_in, cause):
+        setup = f"import sys, types; sys.modules['_jaxgpu_cuda'] = {stand_in}"
+        result = python("-c", setup + USE_THE_PACKAGE)
+        self.assertRegex(result.stdout, rf"(?s)kernels .*{cause}.*reference gives \[2\.\]")
+        self.assertRegex(result.stderr, f"RuntimeError: elman: .*{cause}")
+
+
+if __name__ == "__main__":
+    absltest.main()
