@@ -48,16 +48,13 @@ def compile_program(name: str, dtype: str, mode: str, contender: str) -> jax.sta
 def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -> dict[str, float]:
     name, dtype, mode = case
     arguments = jax.device_put(data(name, dtype))
-    times, outputs = {}, {}
-    for contender, program in programs.items():
-        call = functools.partial(program, *arguments)
-        times[contender] = timing.microseconds(call, jax.block_until_ready)
-        outputs[contender] = call()[0]
+    outputs = {name: program(*arguments)[0] for name, program in programs.items()}
+    times = {name: timing.microseconds(program, *arguments) for name, program in programs.items()}
     if cudnn:
         import torch
 
         replay, y = contenders.cudnn_program(WORKLOADS[name], data(name, dtype), mode == "train")
-        times["cudnn"] = timing.microseconds(replay, lambda _: torch.cuda.synchronize())
+        times["cudnn"] = timing.by_the_clock(replay, lambda _: torch.cuda.synchronize())
         outputs["cudnn"] = y.cpu()
 
     ours = np.asarray(outputs.pop("jaxgpu"), np.float32)
@@ -119,7 +116,7 @@ def main() -> None:
 
         if options.profile:
             arguments = jax.device_put(data(*case[:2]))
-            kernels = timing.kernel_microseconds(programs["jaxgpu"], *arguments)
+            kernels = timing.kernels(programs["jaxgpu"], *arguments)
             for kernel, launches in itertools.groupby(kernels, key=lambda k: k[0][:60]):
                 print(f"    {sum(time for _, time in launches):8.1f}  {kernel}")
 

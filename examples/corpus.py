@@ -60,7 +60,7 @@ def detect_encoding(data: bytes) -> str | None:
         return None
     # Western text reads about as well in several code pages, and this one is much the commonest.
     for match in matches:
-        close = match.chaos <= best.chaos + 0.01 and match.coherence >= best.coherence - 0.02
+        close = match.chaos <= best.chaos + 0.1 and match.coherence >= best.coherence - 0.01
         if close and "cp1252" in match.could_be_from_charset:
             return "cp1252"
     return best.encoding

@@ -8,6 +8,8 @@ import unittest
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+# Tuning XLA's own products would take most of a run. XLA_FLAGS="" tests with its defaults.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
 import numpy as np

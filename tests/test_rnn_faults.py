@@ -140,14 +140,19 @@ class FaultTest(harness.TestCase):
         _, state = jaxgpu.lstm(x, weights, implementation=self.implementation)
         self.assert_close(state.c, np.array([3001]), 1e-5)
 
-    def test_tf32_rounds_and_does_not_truncate(self):
+    @parameterized.parameters(False, True)  # Which of XLA's kernels projects the input.
+    def test_tf32_rounds_and_does_not_truncate(self, triton):
         # Truncation would lose 3 parts in 4096 from each operand, always downwards.
         value, size = np.float32(1 + 3 * 2**-12), 64
         eye = np.eye(size, dtype=np.float32)
         x = np.zeros((size, 2, size), np.float32)
         x[:, 0] = value
         options = {"activation": "relu", "implementation": self.implementation}
-        y, _ = jaxgpu.elman(x, jaxgpu.RNNWeights(eye, eye * value), **options)
+        layer = jax.jit(
+            lambda x, weights: jaxgpu.elman(x, weights, **options),
+            compiler_options={"xla_gpu_enable_triton_gemm": triton},
+        )
+        y, _ = layer(x, jaxgpu.RNNWeights(eye, eye * value))
         self.assertGreaterEqual(y[:, 0].min(), value)
         self.assertGreaterEqual(y[:, 1].min(), value * value)
 

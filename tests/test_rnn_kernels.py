@@ -1,7 +1,6 @@
 """What only a GPU can show: each tiling, repeatable bits, CUDA graphs and 64-bit offsets."""
 
 import functools
-import itertools
 import unittest
 
 import jax
@@ -12,44 +11,22 @@ from absl.testing import absltest, parameterized
 import harness
 import jaxgpu
 import rnn_problem
+import rnn_tilings
 from jaxgpu.ffi import loader
-from rnn_problem import DTYPES, EVERYTHING, Problem
-
-
-def problem_on_tiling(tiling, backward, cell, dtype):
-    """The smallest problem that the planner gives this tiling, trying other cells if need be."""
-    extension, device = loader.extension(), loader.query(jax.devices()[0])
-    cells = dict.fromkeys([cell, "lstm", "gru", "tanh"])
-    sizes = itertools.product((3, 13, 29, 61, 127, 253, 509, 1021), (27, 61, 123, 250, 379, 509))
-    for cell, dtype_, (batch, hidden) in itertools.product(cells, (dtype, *DTYPES), list(sizes)):
-        shape = {"steps": 9, "batch": batch, "hidden": hidden}
-        plan = extension.plan_rnn(
-            device,
-            cell=cell,
-            itemsize=jnp.dtype(dtype_).itemsize,
-            layers=2,
-            backward=backward,
-            portable=False,
-            tensor_cores=True,
-            **shape,
-        )
-        if plan.resident.tiling == tiling:
-            return Problem(cell, dtype_, inputs=16, pair=True, **shape, **EVERYTHING)
-    return None
+from rnn_problem import EVERYTHING, Problem
 
 
 @harness.needs_hopper
 class ResidentTest(rnn_problem.TestCase):
     implementation = "cuda"
 
-    @parameterized.product(tiling=list(range(13)), backward=(False, True))
-    def test_tiling(self, tiling, backward):
-        self.assertEqual(loader.extension().RNN_TILINGS, 13)
-        cell, dtype = ("lstm", "gru", "tanh")[(tiling + backward) % 3], DTYPES[tiling // 2 % 3]
-        problem = problem_on_tiling(tiling, backward, cell, dtype)
-        if problem is None:
-            self.skipTest("the planner picks this tiling for none of the sizes tried")
-        self.check(problem)
+    @parameterized.parameters(range(rnn_tilings.COUNT))
+    def test_tiling(self, tiling):
+        problems = rnn_tilings.problems(loader.query(jax.devices()[0]))[tiling]
+        if not problems:
+            self.skipTest("on this card the planner picks the tiling for none of the sizes tried")
+        for problem in problems:
+            self.check(problem)
 
     @parameterized.product(cell=("lstm", "gru", "relu"), dtype=("float16", "float32"))
     def test_widest_layer_over_many_steps(self, cell, dtype):
@@ -66,19 +43,20 @@ class KernelTest(rnn_problem.TestCase):
     )
     def test_a_thousand_repeats_give_the_same_bits(self, implementation, cell, hidden):
         problem = Problem(cell, "float16", 16, 70, 16, hidden, pair=True, **EVERYTHING)
-        train = jax.jit(functools.partial(problem.train, implementation=implementation))
-        data = jax.device_put(problem.data)
-        first = train(*data)
 
         @jax.jit
-        def count(differences, again, first):
-            pairs = zip(jax.tree.leaves(again), jax.tree.leaves(first), strict=True)
-            return differences + sum(jnp.count_nonzero(a != b) for a, b in pairs)
+        def repeat(data):
+            first = problem.train(*data, implementation)
 
-        differences = jnp.int32(0)
-        for _ in range(1000):
-            differences = count(differences, train(*data), first)
-        self.assertEqual(differences, 0)
+            def again(i, differences):
+                # The barrier keeps XLA from moving the layer out of the loop.
+                fresh, _ = jax.lax.optimization_barrier((data, i))
+                unequal = jax.tree.map(jnp.not_equal, problem.train(*fresh, implementation), first)
+                return differences + sum(map(jnp.count_nonzero, jax.tree.leaves(unequal)))
+
+            return jax.lax.fori_loop(0, 1000, again, 0)
+
+        self.assertEqual(repeat(problem.data), 0)
 
     @parameterized.parameters("cuda", "portable")
     def test_replay_as_a_cuda_graph(self, implementation):

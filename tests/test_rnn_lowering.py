@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 import harness
 import jaxgpu
+import rnn_tilings
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import custom_call
 from jaxgpu.ffi.rnn import BACKWARD, FORWARD
@@ -202,6 +203,10 @@ class PlannerTest(harness.TestCase):
     def test_other_gpus_are_stepwise(self, capability, tensor_cores):
         plan = self.plan((capability, 101376, (0,) * 17))
         self.assertEqual((plan.resident, plan.tensor_cores), (None, tensor_cores))
+
+    def test_every_compiled_tiling_is_used(self):
+        problems = rnn_tilings.problems(loader.extension().Device(*self.H100))
+        self.assertEqual([bool(p) for p in problems], [True] * loader.extension().RNN_TILINGS)
 
     def test_limits_are_obeyed(self):
         self.assertIsNone(self.plan(portable=True).resident)

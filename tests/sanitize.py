@@ -1,0 +1,68 @@
+"""Runs every kernel on awkward sizes, as a target for compute-sanitizer:
+
+    compute-sanitizer --tool memcheck --kernel-name kns=jaxgpu python tests/sanitize.py
+
+Custom calls are made one at a time, so each buffer, the workspace too, is an allocation of its own
+and of its exact size. In a whole program XLA would carve them from one.
+"""
+
+import itertools
+import os
+
+os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness
+import rnn_tilings
+from jaxgpu.ffi import loader
+from jaxgpu.ffi.rnn import GATES, SLOTS, Recurrence
+from rnn_problem import Problem
+
+rng = np.random.default_rng(0)
+
+
+def draw(shape, dtype):
+    return rng.uniform(-0.1, 0.1, shape).astype(dtype)
+
+
+def run_recurrence(problem, portable=False, tensor_cores=True):
+    dtype, steps, batch = jnp.dtype(problem.dtype), problem.steps, problem.batch
+    time_major = problem.hidden % 2 == 0
+    tokens = (1, steps, batch) if time_major else (1, batch, steps)
+    options = time_major, False, None, portable, tensor_cores
+    rnn = Recurrence(problem.cell, dtype, tokens, 2, problem.hidden, *options)
+    gates, pitch, parts = GATES[rnn.cell], rnn.pitch, "hc" if rnn.cell == "lstm" else "h"
+
+    def states(*stems):
+        return {s + p: draw((1, 2, batch, pitch), np.float32) for s in stems for p in parts}
+
+    shared = {
+        "w_hh": draw((1, 2, pitch, gates, pitch), dtype),
+        "lengths": rng.integers(-1, steps + 3, (1, batch), np.int32),
+        "resets": rng.random(tokens) < 0.2,
+    }
+    inputs = {
+        "projection": draw((*tokens, 2, gates, pitch), dtype),
+        "bias": draw((1, 2, SLOTS[rnn.cell], pitch), np.float32),
+    }
+    outputs = rnn.forward(shared | inputs | states("initial_", "reset_"), save=True)
+    saved = {name: outputs[name] for name in rnn.residuals()} | {"d_y": outputs["y"]}
+    gradients = rnn.backward(shared | saved | states("d_final_"), d_bias=True, d_reset=True)
+    assert all(np.isfinite(harness.wide(g)).all() for g in gradients.values()), problem
+
+
+def main():
+    problems = [p for found in rnn_tilings.problems(loader.query(jax.devices()[0])) for p in found]
+    for problem in problems:
+        run_recurrence(problem)
+    kinds = ("lstm", "float16"), ("gru", "float32"), ("relu", "bfloat16")
+    for (cell, dtype), tensor_cores in itertools.product(kinds, (True, False)):
+        run_recurrence(Problem(cell, dtype, batch=19, hidden=37 + tensor_cores), True, tensor_cores)
+    print(f"Ran {len(problems)} resident and {2 * len(kinds)} stepwise problems.")
+
+
+if __name__ == "__main__":
+    main()
