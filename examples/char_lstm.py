@@ -178,12 +178,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seed(text: str) -> int:
+    return int(text) % 2**32
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, help="text (default: Python's help pages)")
     parser.add_argument("--encoding", help="the file's encoding (default: detect it)")
     parser.add_argument("--implementation", choices=("cuda", "portable", "jax"))
-    parser.add_argument("--seed", type=positive, default=1)
+    parser.add_argument("--seed", type=seed, default=1)
     on_gpu = jax.default_backend() == "gpu"
     for name, default in (GPU_SIZES if on_gpu else CPU_SIZES).items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")

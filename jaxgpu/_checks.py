@@ -1,7 +1,7 @@
 """Argument checks that all ops share. Each error names the op, the rule and what arrived."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ def flag(op: str, name: str, value: object) -> bool:
 
 
 def size(op: str, name: str, value: object, least: int) -> int:
+    if jax.export.is_symbolic_dim(value):
+        return cast(int, value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(
             f"{op}: {name} must be an integer of at least {least}, got {value!r}."
@@ -69,8 +71,18 @@ def array(op: str, name: str, value: object) -> jax.Array | np.ndarray:
 
 
 def float_dtype(op: str, name: str, dtype: object) -> None:
-    if dtype not in FLOATS:
+    if not isinstance(dtype, np.dtype) or dtype not in FLOATS:
         raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {dtype}.")
+
+
+def requested_dtype(op: str, name: str, value: Any) -> np.dtype[Any]:
+    """The float dtype that an argument names."""
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except TypeError:
+        dtype = None
+    float_dtype(op, name, repr(value) if dtype is None else dtype)
+    return np.dtype(dtype)
 
 
 def floats(op: str, name: str, value: object) -> jax.Array:
@@ -93,10 +105,13 @@ def shape(
         raise ValueError(f"{message}\n{hint}" if hint else message)
 
 
-def lengths(op: str, value: object, batch: tuple[int, ...], limit: int) -> jax.Array:
-    """Lengths as int32, clamped to 0..limit before any narrowing can wrap them around."""
+def lengths(op: str, value: object, batch: tuple[int, ...]) -> jax.Array:
+    """Lengths as int32, clamped to its range first so that narrowing cannot wrap them around."""
     given = array(op, "lengths", value)
+    if given.size == 0:  # An empty list has no dtype of its own.
+        given = given.astype(np.int32)
     if not jnp.issubdtype(given.dtype, jnp.integer):
         raise TypeError(f"{op}: lengths must be integers, got {given.dtype}.")
     shape(op, "lengths", given, "[*batch]", batch)
-    return jnp.asarray(given.clip(0, min(limit, jnp.iinfo(given.dtype).max)).astype(np.int32))
+    most = min(jnp.iinfo(given.dtype).max, np.iinfo(np.int32).max)
+    return jnp.asarray(given.clip(0, most).astype(np.int32))

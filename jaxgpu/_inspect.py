@@ -1,6 +1,5 @@
 """Questions about the jaxgpu calls in a function, answered by tracing it."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,10 +22,12 @@ def residual_bytes(fn: Callable[..., Any], *args: Any) -> int:
     """What the jaxgpu calls in `fn(*args)` would keep on CUDA for a backward pass.
 
     This is cuDNN's reserve space: it leaves out the calls' own arguments. A call in a `scan`
-    counts once for each iteration, and a `cond` as its largest branch. Arguments may be
-    `jax.ShapeDtypeStruct`s, and no GPU is needed.
+    counts once for each iteration, and a `cond` as its largest branch. If `fn` takes gradients
+    itself, only the calls that it differentiates count. Arguments may be `jax.ShapeDtypeStruct`s,
+    and no GPU is needed.
     """
-    return _kept(_trace(fn, args))
+    jaxpr = _trace(fn, args)
+    return _kept(jaxpr, every_call=not any(call.is_differentiated() for call in _calls(jaxpr)))
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> list[str]:
@@ -58,12 +59,12 @@ def _calls(jaxpr: core.Jaxpr) -> Iterator[Call]:
             yield from _calls(inner)
 
 
-def _kept(jaxpr: core.Jaxpr) -> int:
+def _kept(jaxpr: core.Jaxpr, every_call: bool) -> int:
     total = 0
     for equation in jaxpr.eqns:
-        if call := Call.of(equation):
-            total += sum(math.prod(s.shape) * s.dtype.itemsize for s in call.residuals().values())
-        inner = [_kept(inner) for inner in core.jaxprs_in_params(equation.params)]
+        if (call := Call.of(equation)) and (every_call or call.is_differentiated()):
+            total += call.residual_bytes()
+        inner = [_kept(inner, every_call) for inner in core.jaxprs_in_params(equation.params)]
         if equation.primitive is core.primitives.cond_p:
             total += max(inner)
         elif equation.primitive is core.primitives.scan_p:

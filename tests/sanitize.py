@@ -6,6 +6,8 @@ Custom calls are made one at a time, so each buffer, the workspace too, is an al
 and of its exact size. In a whole program XLA would carve them from one.
 """
 
+import argparse
+import functools
 import itertools
 import os
 
@@ -55,13 +57,20 @@ def run_recurrence(problem, portable=False, tensor_cores=True):
 
 
 def main():
-    problems = [p for found in rnn_tilings.problems(loader.query(jax.devices()[0])) for p in found]
-    for problem in problems:
-        run_recurrence(problem)
+    parser = argparse.ArgumentParser(description="A target for compute-sanitizer.")
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("I", "OF"))
+    first, stride = parser.parse_args().part
+
+    tilings = rnn_tilings.problems(loader.query(jax.devices()[0]))
+    jobs = [functools.partial(run_recurrence, p) for problems in tilings for p in problems]
     kinds = ("lstm", "float16"), ("gru", "float32"), ("relu", "bfloat16")
     for (cell, dtype), tensor_cores in itertools.product(kinds, (True, False)):
-        run_recurrence(Problem(cell, dtype, batch=19, hidden=37 + tensor_cores), True, tensor_cores)
-    print(f"Ran {len(problems)} resident and {2 * len(kinds)} stepwise problems.")
+        problem = Problem(cell, dtype, batch=19, hidden=37 + tensor_cores)
+        jobs.append(functools.partial(run_recurrence, problem, True, tensor_cores))
+
+    for job in jobs[first::stride]:
+        job()
+    print(f"Ran {len(jobs[first::stride])} of {len(jobs)} problems.")
 
 
 if __name__ == "__main__":

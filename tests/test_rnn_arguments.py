@@ -44,6 +44,7 @@ class ErrorTest(harness.TestCase):
                 ({"weights": (W, W), "reverse": True}, "reverse must be False with a pair"),
                 ({"state": np.stack([H, H])}, "state must be an LSTMState(h, c), got an array"),
                 ({"state": (H, H[:4])}, "state.c must broadcast to [*batch, H] = (5, 20)"),
+                ({"weights": (W, W), "state": ((H, H), (H, H))}, "Stack the two directions"),
                 ({"state": (H[None], H)}, "got (1, 5, 20)"),
                 ({"reset_state": (H.T, H)}, "reset_state.h must broadcast"),
                 ({"lengths": [1, 2]}, "lengths must be [*batch] = (5,), got (2,)"),
@@ -75,7 +76,8 @@ class ErrorTest(harness.TestCase):
         self.assert_refused(TypeError, message, jaxgpu.lstm, **changes)
 
     def test_other_functions_name_themselves(self):
-        self.assert_refused(ValueError, "one array, h", jaxgpu.gru, weights=GRU, state=(H, H))
+        self.assert_refused(ValueError, "one array", jaxgpu.gru, weights=GRU, state=(H, H))
+        self.assert_refused(ValueError, "a list of 5", jaxgpu.gru, weights=GRU, state=list(H))
         self.assert_refused(ValueError, "Only LSTMs", jaxgpu.gru, weights=GRU._replace(w_hr=H))
         self.assert_refused(ValueError, "'tanh', 'relu'", jaxgpu.elman, activation="gelu")
         self.assert_refused(ValueError, "a pair", jaxgpu.lstm_step, weights=(W, W), state=None)
@@ -130,6 +132,8 @@ class WeightsTest(harness.TestCase):
         (ValueError, {"input_size": 2.5}, "input_size must be an integer"),
         (ValueError, {"proj_size": 2}, "proj_size is for cell='lstm' only"),
         (TypeError, {"dtype": "int32"}, "dtype must be float16"),
+        (TypeError, {"dtype": None}, "dtype must be float16.*got None"),
+        (TypeError, {"dtype": "half a float"}, "dtype must be float16"),
     )
     def test_bad_init(self, kind, changes, message):
         arguments = {"cell": "gru", "input_size": 3, "hidden_size": 4} | changes

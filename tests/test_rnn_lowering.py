@@ -66,6 +66,19 @@ class ProgramTest(harness.TestCase):
         products = [line for line in text.splitlines() if "dot_general" in line]
         self.assertEqual(["HIGHEST" in line for line in products], [not tensor_cores] * 4)
 
+    def test_export_with_symbolic_sizes(self):
+        weights = Problem("gru").data[0]["weights"]
+        batch, steps = jax.export.symbolic_shape("batch, steps")
+        exported = jax.export.export(
+            jax.jit(lambda x, n: jaxgpu.gru(x, weights, weights.zero_state(batch), lengths=n)),
+            platforms=["cuda"],
+            disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(FORWARD)],
+        )(
+            jax.ShapeDtypeStruct((batch, steps, 7), np.float16),
+            jax.ShapeDtypeStruct((batch,), np.int32),
+        )
+        self.assertEqual(exported.out_avals[0].shape, (batch, steps, 20))
+
     def test_projection_is_refused(self):
         problem = Problem(projection=4)
         with self.assertRaisesRegex(NotImplementedError, 'lstm: .*implementation="jax"'):
@@ -109,7 +122,7 @@ class MemoryTest(harness.TestCase):
         def loss(x, weights):
             return getattr(jaxgpu, cell)(x, weights)[0].sum()
 
-        for fn in loss, jax.grad(loss), jax.jit(jax.grad(loss, 1)):
+        for fn in loss, jax.jit(jax.grad(loss, 1)), jax.grad(jax.checkpoint(loss)):
             self.assertEqual(
                 jaxgpu.residual_bytes(fn, *self.specs(cell=cell)), 30 * 16 * unit_bytes
             )

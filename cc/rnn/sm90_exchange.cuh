@@ -99,9 +99,13 @@ class Exchange {
     return kSumsStart + ((part * kTileRows + row) * kG.sum_pitch + m) * sizeof(float);
   }
 
+  // Multipliers wait where arriving would do. The cell warps are nearly always there first, and
+  // compute-sanitizer's racecheck does not see the order that an arrival gives here.
   template <Parcel kParcel>
   __device__ void signal(Turn turn) const {
-    if constexpr (!is_remote(kParcel)) {
+    if constexpr (!is_remote(kParcel) && kParcel == kSums) {
+      await<kParcel>(turn);
+    } else if constexpr (!is_remote(kParcel)) {
       sm90::barrier_arrive(1 + 2 * turn.tile + kParcel, local_threads_);
     }
   }

@@ -1,6 +1,5 @@
 """Checks a recurrent call's arguments, in the caller's own terms."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +44,7 @@ def sequence(
         raise ValueError(
             f"{op}: x must be [{axes}, D], got {x.shape}.\nFor a single step, use {op}_step."
         )
-    batch, steps = batch_and_steps(x.shape, config)
+    batch, _ = batch_and_steps(x.shape, config)
     directions = _directions(config, x, weights)
     if len(directions) == 2 and config.reverse:
         raise ValueError(
@@ -57,7 +56,7 @@ def sequence(
         directions,
         _state(config, "state", state, directions, batch),
         _state(config, "reset_state", reset_state, directions, batch),
-        None if lengths is None else _checks.lengths(op, lengths, batch, steps),
+        None if lengths is None else _checks.lengths(op, lengths, batch),
         _flags(op, "resets", resets, f"[{axes}]", x.shape[:-1]),
     )
 
@@ -90,9 +89,10 @@ def cell_clip(op: str, value: object) -> float | None:
     if value is None:
         return None
     number: Any = value
-    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
-        number = value.item() if value.ndim == 0 else None
-    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not float(number) > 0:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        is_known = value.ndim == 0 and not isinstance(value, jax.core.Tracer)
+        number = value.item() if is_known else None
+    if isinstance(number, bool) or not isinstance(number, int | float) or not number > 0:
         raise ValueError(
             f"{op}: cell_clip must be a positive number or None, got {value!r}."
             + _checks.static_hint(value)
@@ -189,8 +189,6 @@ def _state(
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise ValueError(f"{op}: {name} must be an LSTMState(h, c), got {_describe(state)}.")
         parts = {f"{name}.h": state[0], f"{name}.c": state[1]}
-    elif isinstance(state, tuple):
-        raise ValueError(f"{op}: {name} must be one array, h, got {_describe(state)}.")
     else:
         parts = {name: state}
 
@@ -199,6 +197,11 @@ def _state(
     leading, axes = ((2,), "[2, *batch, H]") if len(directions) == 2 else ((), "[*batch, H]")
     checked = []
     for (label, value), width in zip(parts.items(), widths, strict=False):
+        if _holds_arrays(value):  # Stacking them here would be a guess at what they are.
+            raise ValueError(
+                f"{op}: {label} must be one array, got {_describe(value)}."
+                + "\nStack the two directions on a leading axis." * len(leading)
+            )
         part = _checks.floats(op, label, value)
         full = (*leading, *batch, width)
         pairs = zip(part.shape[::-1], full[::-1], strict=False)
@@ -206,6 +209,10 @@ def _state(
             raise ValueError(f"{op}: {label} must broadcast to {axes} = {full}, got {part.shape}.")
         checked.append(part)
     return tuple(checked)
+
+
+def _holds_arrays(value: object) -> bool:
+    return isinstance(value, tuple | list) and any(map(np.ndim, jax.tree.leaves(value)))
 
 
 def _describe(value: object) -> str:

@@ -9,7 +9,7 @@ a projection has outputs P wide; otherwise P is H. Those marked ? are optional.
     w_hh        [N, R, P, G, H]           final_c  [N, R, B, H]
     w_hr?       [N, R, H, P]
     bias?       [N, R, S, H]              b_ih + b_hh, but a GRU's two for n stay apart
-    lengths?    [N, B], int32 in 0..T
+    lengths?    [N, B], int32; T or more means all steps
     resets?     [...], bool
     initial_h?, initial_c?, reset_h?, reset_c?, shaped like the final state
 

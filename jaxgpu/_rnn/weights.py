@@ -60,7 +60,9 @@ class RNNWeights(NamedTuple):
         gates = _GATES[_checks.one_of(op, "cell", cell, list(_GATES))]
         inputs = _checks.size(op, "input_size", input_size, least=0)
         hidden = outputs = _checks.size(op, "hidden_size", hidden_size, least=1)
-        _checks.float_dtype(op, "dtype", np.dtype(dtype))
+        dtype = _checks.requested_dtype(op, "dtype", dtype)
+        if not isinstance(key, jax.Array | np.ndarray):
+            raise TypeError(f"{op}: key must be a key from jax.random.key(seed), got {key!r}.")
         if proj_size is not None:
             if cell != "lstm":
                 raise ValueError(f"{op}: proj_size is for cell='lstm' only, got cell={cell!r}.")
@@ -76,7 +78,7 @@ class RNNWeights(NamedTuple):
             shapes["w_hr"] = (hidden, outputs)
 
         # Drawn in float32 at least: a bfloat16 draw has only 128 values, and is off centre.
-        wide = jnp.float64 if np.dtype(dtype) == np.float64 else jnp.float32
+        wide = jnp.float64 if dtype == np.float64 else jnp.float32
         bound = 1 / math.sqrt(hidden)
         keys = dict(zip(cls._fields, jax.random.split(key, len(cls._fields)), strict=True))
         return cls(
@@ -86,8 +88,13 @@ class RNNWeights(NamedTuple):
             }
         )
 
-    def zero_state(self, batch_shape: int | Sequence[int] = ()) -> LSTMState | jax.Array:
-        """The state that a sequence starts from by default: an `LSTMState`, or `h` alone."""
+    def zero_state(
+        self, batch_shape: int | Sequence[int] = (), *, dtype: DTypeLike | None = None
+    ) -> LSTMState | jax.Array:
+        """The state that a sequence starts from by default: an `LSTMState`, or `h` alone.
+
+        It is float32, or float64 for float64 weights, unless `dtype` says otherwise.
+        """
         op = "RNNWeights.zero_state"
         sizes = batch_shape if isinstance(batch_shape, Sequence) else [batch_shape]
         batch = [_checks.size(op, "each size in batch_shape", n, least=0) for n in sizes]
@@ -100,7 +107,9 @@ class RNNWeights(NamedTuple):
         ):
             raise ValueError(f"{op}: w_hh must be [H, G*H] with G = 4, 3 or 1, got {shape}.")
 
-        dtype = jnp.float64 if jnp.result_type(self.w_hh) == jnp.float64 else jnp.float32
+        if dtype is None:
+            dtype = jnp.float64 if jnp.result_type(self.w_hh) == jnp.float64 else jnp.float32
+        dtype = _checks.requested_dtype(op, "dtype", dtype)
         h = jnp.zeros((*batch, shape[0]), dtype)
         if shape[1] != 4 * hidden[0]:
             return h

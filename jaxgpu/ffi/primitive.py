@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -134,7 +135,8 @@ class Op(core.Primitive):
         return pick(results, compute(named(operands, args), results, config))
 
 
-def _drop_unused_results(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # From JAX 0.12 on, another argument comes before it.
     if not any(used):
         return [False] * len(equation.invars), None
     kept = [i for i, is_used in enumerate(used) if is_used]
@@ -150,20 +152,27 @@ class Call:
 
     op: Op
     operands: Avals
+    results: Names
     config: Config
 
     @classmethod
     def of(cls, equation: core.JaxprEqn) -> Call | None:
         if not isinstance(equation.primitive, Op):
             return None
-        operands = named(equation.params["operands"], [v.aval for v in equation.invars])
-        return cls(equation.primitive, operands, equation.params["config"])
+        params = equation.params
+        operands = named(params["operands"], [v.aval for v in equation.invars])
+        return cls(equation.primitive, operands, params["results"], params["config"])
 
     def workspace_bytes(self) -> int:
         return self.op.kernel.workspace_bytes(self.operands, self.config) if self.op.kernel else 0
 
-    def residuals(self) -> Shapes:
-        return self.op.residuals(self.operands, self.config)
+    def residual_bytes(self) -> int:
+        """What the call keeps if it is differentiated."""
+        shapes = self.op.residuals(self.operands, self.config).values()
+        return sum(math.prod(s.shape) * s.dtype.itemsize for s in shapes)
+
+    def is_differentiated(self) -> bool:
+        return not self.op.residuals(self.operands, self.config).keys().isdisjoint(self.results)
 
     def explain(self, device: Device | None) -> str:
         how = "plain-JAX reference"
