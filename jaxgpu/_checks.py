@@ -28,7 +28,7 @@ def flag(op: str, name: str, value: object) -> bool:
 
 
 def size(op: str, name: str, value: object, least: int) -> int:
-    if jax.export.is_symbolic_dim(value):
+    if jax.export.is_symbolic_dim(cast(int, value)):
         return cast(int, value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(
