@@ -24,6 +24,8 @@ _ALIASES = {
     "any_f8_any_f8_f32_fast_accum": "bf16",
     "any_f8_any_f8_any": "bf16",
     "any_f8_any_f8_any_fast_accum": "bf16",
+    "f8e4m3fn_f8e4m3fn_f32_x3": "tf32",
+    "f8e4m3fn_f8e4m3fn_f32_x4": "tf32",
     "bf16_bf16_bf16": "bf16",
     "bf16_bf16_f32": "bf16",
     "f16_f16_f16": "fp16",

@@ -24,29 +24,25 @@ __device__ __forceinline__ Packed<T, N> load_shared(uint32_t address) {
   return Packed<T, N>::load(__cvta_shared_to_generic(address));
 }
 
-// Named barriers, within a block. `threads` counts those that arrive and those that wait.
+// Transaction barriers. A phase ends once it has had its arrivals, and the bytes that they said to
+// expect have landed, in either order.
 
-__device__ __forceinline__ void barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-__device__ __forceinline__ void barrier_wait(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-// Transaction barriers. A phase ends once `mbarrier_expect` has named a number of bytes and that
-// many have landed, in either order.
-
-__device__ __forceinline__ void mbarrier_init(uint32_t barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+// Comes between `mbarrier_init` and the sync that lets other blocks or the copy engine use it.
+__device__ __forceinline__ void mbarrier_init_fence() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-__device__ __forceinline__ void mbarrier_expect_if(bool condition, uint32_t barrier, int bytes) {
-  asm volatile(
-      JAXGPU_IF("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2")::"r"(int{condition}),
-      "r"(barrier), "r"(bytes)
-      : "memory");
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, int parity) {

@@ -1,9 +1,9 @@
 // How the resident kernel's two kinds of warp hand each other data.
 //
 // In every round, cell warps send a tile's operand to the multiplier warps, which send sums back.
-// A hand-over within the block is a shared-memory store and a named barrier. One that crosses the
-// cluster is a store that counts its own bytes on the receiver's mbarrier, so nobody waits for
-// anything but the data.
+// Each hand-over ends a phase of an mbarrier in the receiver's block, on which that block's own
+// senders arrive. A store that crosses the cluster counts its bytes on the same mbarrier, so nobody
+// waits for anything of another block's but its data.
 //
 // Two stages are enough. To send in round r + 2, a warp needs round r + 1's reply from every block
 // that it sends to, and each of them sent that only after all its warps had read round r.
@@ -44,8 +44,8 @@ struct Turn {
   int round;
 };
 
-// The stages and their barriers. A stage is an mbarrier, the operand as [slab][row][64 bytes], and
-// the sums as [part][row][m].
+// The stages and their barriers. A stage is two mbarriers, the operand as [slab][row][64 bytes],
+// and the sums as [part][row][m].
 template <class L>
 class Exchange {
  protected:
@@ -55,21 +55,22 @@ class Exchange {
   static constexpr int kSumsStart = kOperandStart + kG.operand_bytes;
   static constexpr int kStageBytes = kSumsStart + kG.sum_bytes;
   static_assert(kStageBytes % 128 == 0);
-  static_assert(2 * kMaxTiles < 16, "a block has 16 named barriers, and __syncthreads takes one");
 
  public:
   // Collective: every thread of the cluster must get here.
   __device__ Exchange(uint32_t stages, const Schedule& schedule)
       : stages_(keep_in_register(stages)),
-        local_threads_((kG.multipliers + schedule.tile_warps) * kWarpSize),
         remote_bytes_(L::kBlocks * schedule.rows * L::kUnits *
                       (kG.remote_operand ? sizeof(T) : sizeof(float))) {
+    for (int i = 0; threadIdx.x == 0 && i < 2 * schedule.tiles; ++i) {
+      sm90::mbarrier_init(mbarrier({i / 2, i % 2}, kOperand), schedule.tile_warps * kWarpSize);
+      sm90::mbarrier_init(mbarrier({i / 2, i % 2}, kSums), kG.multipliers * kWarpSize);
+    }
     if constexpr (L::kClustered) {
-      if (threadIdx.x < 2 * schedule.tiles) {
-        sm90::mbarrier_init(stages + threadIdx.x * kStageBytes);
-        sm90::mbarrier_expect_if(true, stages + threadIdx.x * kStageBytes, remote_bytes_);
-      }
+      sm90::mbarrier_init_fence();
       sm90::cluster_sync();
+    } else {
+      __syncthreads();
     }
   }
 
@@ -88,7 +89,9 @@ class Exchange {
   __device__ static int stage(Turn turn) {
     return (2 * turn.tile + (turn.round & 1)) * kStageBytes;
   }
-  __device__ uint32_t mbarrier(Turn turn) const { return stages_ + stage(turn); }
+  __device__ uint32_t mbarrier(Turn turn, Parcel parcel) const {
+    return stages_ + stage(turn) + 8 * parcel;
+  }
 
   __device__ static constexpr int operand_offset(int row, int k) {
     return kOperandStart + (k / kSlabSize<T> * kTileRows + row) * kSlabBytes +
@@ -99,35 +102,23 @@ class Exchange {
     return kSumsStart + ((part * kTileRows + row) * kG.sum_pitch + m) * sizeof(float);
   }
 
-  // Multipliers wait where arriving would do. The cell warps are nearly always there first, and
-  // compute-sanitizer's racecheck does not see the order that an arrival gives here.
+  // One of the senders, the leader, says how many bytes the cluster owes this block.
   template <Parcel kParcel>
-  __device__ void signal(Turn turn) const {
-    if constexpr (!is_remote(kParcel) && kParcel == kSums) {
-      await<kParcel>(turn);
-    } else if constexpr (!is_remote(kParcel)) {
-      sm90::barrier_arrive(1 + 2 * turn.tile + kParcel, local_threads_);
+  __device__ void signal(Turn turn, bool leader) const {
+    if constexpr (is_remote(kParcel)) {
+      sm90::mbarrier_arrive_expecting(mbarrier(turn, kParcel), leader ? remote_bytes_ : 0);
+    } else {
+      sm90::mbarrier_arrive(mbarrier(turn, kParcel));
     }
   }
 
   template <Parcel kParcel>
   __device__ void await(Turn turn) const {
-    if constexpr (is_remote(kParcel)) {
-      sm90::mbarrier_wait(mbarrier(turn), turn.round >> 1 & 1);
-    } else {
-      sm90::barrier_wait(1 + 2 * turn.tile + kParcel, local_threads_);
-    }
-  }
-
-  // Readies the turn's mbarrier for the round after next. One receiver does it, after its wait.
-  template <Parcel kParcel>
-  __device__ void rearm_if(bool leader, Turn turn) const {
-    if constexpr (is_remote(kParcel))
-      sm90::mbarrier_expect_if(leader, mbarrier(turn), remote_bytes_);
+    sm90::mbarrier_wait(mbarrier(turn, kParcel), turn.round >> 1 & 1);
   }
 
   uint32_t stages_;
-  int local_threads_, remote_bytes_;
+  int remote_bytes_;
 };
 
 // A cell thread's end: `row` is its row of the tile, and `unit` its first unit in the block.
@@ -155,7 +146,7 @@ class CellPort : Exchange<L> {
     if constexpr (kG.remote_operand) {
 #pragma unroll
       for (int block = 0; block < L::kBlocks; ++block) {
-        sm90::send_if(true, rounded, block, to, this->mbarrier(turn));
+        sm90::send_if(true, rounded, block, to, this->mbarrier(turn, Base::kOperand));
       }
     } else {
       sm90::store_shared_if(true, rounded, to);
@@ -163,7 +154,7 @@ class CellPort : Exchange<L> {
   }
 
   __device__ void operand_sent(int round) const {
-    this->template signal<Base::kOperand>({tile_, round});
+    this->template signal<Base::kOperand>({tile_, round}, leader_);
   }
 
   __device__ void await_sums(int round) const { this->template await<Base::kSums>({tile_, round}); }
@@ -179,10 +170,6 @@ class CellPort : Exchange<L> {
       const auto b = read_sums<kParts - kParts / 2>(round, gate, first_part + kParts / 2);
       return Packed<float, V>::from([&](int i) { return a[i] + b[i]; });
     }
-  }
-
-  __device__ void sums_read(int round) const {
-    this->template rearm_if<Base::kSums>(leader_, {tile_, round});
   }
 
  private:
@@ -225,7 +212,7 @@ class MultiplierPort : Exchange<L> {
       const uint32_t to = sums_ + Base::stage(turn) + odd * kG.sum_pitch * sizeof(float);
       if constexpr (kG.remote_sums) {
         const int owner = (first_m_ + m) / L::kUnits;
-        sm90::send_if(wanted, sums.row(odd), owner, to, this->mbarrier(turn));
+        sm90::send_if(wanted, sums.row(odd), owner, to, this->mbarrier(turn, Base::kSums));
       } else {
         sm90::store_shared_if(wanted, sums.row(odd), to + m * sizeof(float));
       }
@@ -233,8 +220,7 @@ class MultiplierPort : Exchange<L> {
   }
 
   __device__ void sums_sent(Turn turn) const {
-    this->template signal<Base::kSums>(turn);
-    this->template rearm_if<Base::kOperand>(threadIdx.x == 0, turn);
+    this->template signal<Base::kSums>(turn, threadIdx.x == 0);
   }
 
  private:

@@ -44,8 +44,6 @@ struct BackwardCells {
       strand.add_recurrent(port.read_sums(round, 0));
       strand.close_step();
       step_and_send(round + 1);
-
-      port.sums_read(round);
     }
     strand.store_state();
   }
