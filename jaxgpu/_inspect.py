@@ -38,7 +38,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[str]:
     >>> jaxgpu.explain(jaxgpu.gru, x, weights)  # doctest: +SKIP
     ['gru forward: resident Hopper kernel, 128 units a block, 4 rows a cluster']
     """
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     facts = loader.query(device)

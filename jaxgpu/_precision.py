@@ -42,7 +42,7 @@ _ALIASES = {
 def resolve(op: str, precision: PrecisionLike, default: str) -> str:
     """The mode that `precision` names. None follows JAX's setting, and failing that `default`."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or default
+        precision = jax.default_matmul_precision.value or default
         if precision == "F64_F64_F64":  # A setting meant for the program's float64 products.
             return "highest"
     if isinstance(precision, tuple) and len(precision) == 2:  # One for each operand.
