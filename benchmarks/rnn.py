@@ -115,10 +115,7 @@ def main() -> None:
         print("| " + " | ".join([*case, *cells]) + " |", flush=True)
 
         if options.profile:
-            arguments = jax.device_put(data(*case[:2]))
-            kernels = timing.kernels(programs["jaxgpu"], *arguments)
-            for kernel, launches in itertools.groupby(kernels, key=lambda k: k[0][:60]):
-                print(f"    {sum(time for _, time in launches):8.1f}  {kernel}")
+            timing.print_profile(programs["jaxgpu"], *jax.device_put(data(*case[:2])))
 
     print()
     for group, values in speedups.items():

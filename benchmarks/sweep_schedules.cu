@@ -11,43 +11,16 @@
 
 #include "common/packed.cuh"
 #include "rnn/planner.h"
+#include "sweep.cuh"
 
 namespace jaxgpu::rnn {
 namespace {
 
-Status checked(cudaError_t error) { return cuda_status(error, "sweeping"); }
-
 template <class T>
-__global__ void fill_uniform(T* data, int64_t size, float bound) {
-  for (int64_t i = blockIdx.x * 256 + threadIdx.x; i < size; i += gridDim.x * 256) {
-    uint64_t bits = (i + size) * 0x9e3779b97f4a7c15u;
-    bits = (bits ^ bits >> 31) * 0xbf58476d1ce4e5b9u;
-    data[i] = bound * ((bits >> 40) * 0x1p-23f - 1);
-  }
-}
-
-// sums += (|got - want|^2, |want|^2)
-template <class T>
-__global__ void compare(const T* got, const T* want, int64_t size, float* sums) {
-  float error = 0, norm = 0;
-  for (int64_t i = blockIdx.x * 256 + threadIdx.x; i < size; i += gridDim.x * 256) {
-    const float a = got[i], b = want[i];
-    error += (a - b) * (a - b);
-    norm += b * b;
-  }
-  atomicAdd(sums, error);
-  atomicAdd(sums + 1, norm);
-}
-
-template <class T>
-class Sweep {
+class Sweep : Bench {
  public:
   Sweep(const Problem& problem, const Device& device, std::string label)
       : problem_(problem), device_(device), label_(std::move(label)) {}
-
-  ~Sweep() {
-    for (void* block : blocks_) cudaFree(block);
-  }
 
   Status run() {
     const int64_t gates = gate_count(problem_.cell), hidden = problem_.pitch;
@@ -61,7 +34,7 @@ class Sweep {
     JAXGPU_TRY(allocate(cells, 1, &y, &h_before));
     JAXGPU_TRY(allocate(4 * cells, 1, &pre));
     JAXGPU_TRY(allocate(cells, 1, &c_before));
-    JAXGPU_TRY(allocate(states, 1, &h, &c, &sums_));
+    JAXGPU_TRY(allocate(states, 1, &h, &c));
     JAXGPU_TRY(allocate(2 * states, 1, &scratch));
 
     ForwardArgs forward = {problem_, projection, w_hh};
@@ -82,16 +55,6 @@ class Sweep {
   }
 
  private:
-  template <class... Elements>
-  Status allocate(int64_t size, float bound, Elements**... arrays) {
-    for (auto* array : {arrays...}) {
-      JAXGPU_TRY(checked(cudaMalloc(array, size * sizeof(**array))));
-      blocks_.push_back(*array);
-      fill_uniform<<<1024, 256>>>(*array, size, bound);
-    }
-    return checked(cudaGetLastError());
-  }
-
   // `result` holds the right answer on entry.
   template <class Args>
   Status sweep(const char* name, const Args& args, Pass pass, T* result, int64_t size) {
@@ -99,17 +62,15 @@ class Sweep {
     const double best = cost(pass, *plan(problem_, pass, {}, device_).resident);
     for (const Schedule& schedule : resident_schedules(problem_, pass, device_)) {
       if (cost(pass, schedule) > 2.5 * best) continue;
-      float micros, sums[2];
+      float micros, error;
       JAXGPU_TRY(checked(cudaMemset(result, 0xff, size * sizeof(T))));
-      JAXGPU_TRY(time([&] { return run_resident(args, schedule, device_, nullptr); }, &micros));
-      JAXGPU_TRY(checked(cudaMemset(sums_, 0, sizeof(sums))));
-      compare<<<128, 256>>>(result, want_, size, sums_);
-      JAXGPU_TRY(checked(cudaMemcpy(sums, sums_, sizeof(sums), cudaMemcpyDeviceToHost)));
+      JAXGPU_TRY(time([&] { return run_resident(args, schedule, device_, nullptr); }, 1, &micros));
+      JAXGPU_TRY(relative_error(result, want_, size, &error));
 
       const Tiling& tiling = kTilings[schedule.tiling];
       std::printf("%s,%s,%d,%d,%d,%d,%d,%.0f,%.4f,%.1e\n", label_.c_str(), name, tiling.width,
                   tiling.units, tiling.thread_units, schedule.tiles, schedule.rows,
-                  cost(pass, schedule), micros / problem_.steps, std::sqrt(sums[0] / sums[1]));
+                  cost(pass, schedule), micros / problem_.steps, error);
     }
     return {};
   }
@@ -118,28 +79,10 @@ class Sweep {
     return cycles_per_step(problem_, pass, schedule, device_);
   }
 
-  // The second of two launches, which is enqueued while the first still runs.
-  template <class Launch>
-  Status time(Launch launch, float* micros) const {
-    cudaEvent_t events[2];
-    for (cudaEvent_t& event : events) {
-      JAXGPU_TRY(checked(cudaEventCreate(&event)));
-      JAXGPU_TRY(launch());
-      JAXGPU_TRY(checked(cudaEventRecord(event)));
-    }
-    JAXGPU_TRY(checked(cudaEventSynchronize(events[1])));
-    JAXGPU_TRY(checked(cudaEventElapsedTime(micros, events[0], events[1])));
-    *micros *= 1000;
-    for (cudaEvent_t event : events) JAXGPU_TRY(checked(cudaEventDestroy(event)));
-    return {};
-  }
-
   Problem problem_;
   Device device_;
   std::string label_;
-  std::vector<void*> blocks_;
   T* want_;
-  float* sums_;
 };
 
 Status sweep_all() {

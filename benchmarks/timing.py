@@ -1,30 +1,14 @@
 """One way of timing every contender."""
 
-import statistics
-import time
-from collections.abc import Callable
+import functools
+import itertools
 from typing import Any
 
 import jax
 
-RUNS = 5
-RUN_SECONDS = 0.02
+from jaxgpu._timing import by_the_clock
+
 HOST_BOUND_MICROSECONDS = 300  # Below this, the clock may be measuring JAX's dispatch.
-
-
-def by_the_clock(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """Microseconds a call: the median over runs of calls that are queued back to back."""
-
-    def run(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = call()
-        wait(result)
-        return (time.perf_counter() - start) / calls
-
-    run(2)
-    calls = max(3, round(RUN_SECONDS / run(3)))
-    return statistics.median(run(calls) for _ in range(RUNS)) * 1e6
 
 
 def kernels(program: jax.stages.Compiled, *args: Any) -> list[tuple[str, float]]:
@@ -37,10 +21,15 @@ def kernels(program: jax.stages.Compiled, *args: Any) -> list[tuple[str, float]]
 
 def microseconds(program: jax.stages.Compiled, *args: Any) -> float:
     """By the clock, or for a quick program the sum of its kernels' times."""
-    elapsed = by_the_clock(lambda: program(*args), jax.block_until_ready)
+    elapsed = by_the_clock(functools.partial(program, *args))
     if elapsed >= HOST_BOUND_MICROSECONDS:
         return elapsed
     return sum(time for _, time in kernels(program, *args))
+
+
+def print_profile(program: jax.stages.Compiled, *args: Any) -> None:
+    for name, launches in itertools.groupby(kernels(program, *args), key=lambda k: k[0][:80]):
+        print(f"    {sum(time for _, time in launches):8.1f}  {name}")
 
 
 def peak_bytes(program: jax.stages.Compiled) -> int:

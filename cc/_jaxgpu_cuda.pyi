@@ -54,3 +54,28 @@ def plan_rnn(
     portable: bool,
     tensor_cores: bool,
 ) -> RnnPlan: ...
+
+class GemmPlan:
+    @property
+    def kernel(self) -> str: ...  # "fma", "mma" or "wgmma". Only the last has a tile.
+    @property
+    def rows(self) -> int: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def stages(self) -> int: ...
+    @property
+    def cluster(self) -> int: ...
+
+def plan_gemm(
+    device: Device,
+    *,
+    mode: str,
+    batch: int,
+    m: int,
+    n: int,
+    k: int,
+    result_itemsize: int,
+    stages: int,
+    portable: bool,
+) -> GemmPlan: ...

@@ -8,6 +8,9 @@
 #include <stdexcept>
 
 #include "common/device.h"
+#include "gemm/handler.h"
+#include "gemm/layout.h"
+#include "gemm/planner.h"
 #include "rnn/handler.h"
 #include "rnn/planner.h"
 
@@ -19,8 +22,10 @@ using namespace nb::literals;
 
 nb::dict handlers(XLA_FFI_Handler* Target::* which) {
   nb::dict table;
-  for (const Target& target : rnn::targets()) {
-    table[target.name] = nb::capsule(reinterpret_cast<void*>(target.*which));
+  for (const auto& family : {gemm::targets(), rnn::targets()}) {
+    for (const Target& target : family) {
+      table[target.name] = nb::capsule(reinterpret_cast<void*>(target.*which));
+    }
   }
   return table;
 }
@@ -71,6 +76,35 @@ void bind_rnn_planner(nb::module_& module) {
       "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a);
 }
 
+void bind_gemm_planner(nb::module_& module) {
+  using namespace gemm;
+  constexpr const char* kKernels[] = {"fma", "mma", "wgmma"};
+  nb::class_<Plan>(module, "GemmPlan")
+      .def_prop_ro("kernel", [=](const Plan& p) { return kKernels[static_cast<int>(p.kernel)]; })
+      .def_prop_ro("rows", [](const Plan& p) { return kTiles[p.schedule.tile].rows; })
+      .def_prop_ro("columns", [](const Plan& p) { return kTiles[p.schedule.tile].columns; })
+      .def_prop_ro("stages", [](const Plan& p) { return p.schedule.stages; })
+      .def_prop_ro("cluster", [](const Plan& p) { return p.schedule.cluster; });
+
+  module.def(
+      "plan_gemm",
+      [](const Device& device, std::string_view mode, int batch, int m, int n, int k,
+         int result_itemsize, int stages, bool portable) {
+        const auto known = parse_mode(mode);
+        if (!known) throw std::invalid_argument(concat("unknown mode ", mode));
+        Product p = {};
+        p.mode = effective_mode(*known, k);
+        p.batch = batch;
+        p.a = Operand::dense(nullptr, DType::kFloat32, batch, m, k, true);
+        p.b = Operand::dense(nullptr, DType::kFloat32, batch, n, k, true);
+        p.splits = splits_for(p.mode, n, k);
+        p.c_type = result_itemsize == 4 || p.splits.count > 1 ? DType::kFloat32 : DType::kFloat16;
+        return plan(p, {portable, stages}, device);
+      },
+      "device"_a, nb::kw_only(), "mode"_a, "batch"_a, "m"_a, "n"_a, "k"_a, "result_itemsize"_a,
+      "stages"_a, "portable"_a);
+}
+
 }  // namespace
 }  // namespace jaxgpu
 
@@ -81,5 +115,6 @@ NB_MODULE(_jaxgpu_cuda, module) {
   module.def("handlers", [] { return handlers(&Target::run); });
   module.def("checkers", [] { return handlers(&Target::check); });
   bind_device(module);
+  bind_gemm_planner(module);
   bind_rnn_planner(module);
 }

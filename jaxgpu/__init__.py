@@ -1,5 +1,7 @@
 """CUDA kernels for JAX, with the same maths in plain JAX on every other back end."""
 
+from jaxgpu._gemm.api import matmul
+from jaxgpu._gemm.prepared import Prepared, prepare
 from jaxgpu._inspect import explain, residual_bytes, workspace_bytes
 from jaxgpu._rnn.api import elman, elman_step, gru, gru_step, lstm, lstm_step
 from jaxgpu._rnn.weights import LSTMState, RNNWeights
@@ -8,6 +10,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LSTMState",
+    "Prepared",
     "RNNWeights",
     "elman",
     "elman_step",
@@ -16,6 +19,8 @@ __all__ = [
     "gru_step",
     "lstm",
     "lstm_step",
+    "matmul",
+    "prepare",
     "residual_bytes",
     "workspace_bytes",
 ]

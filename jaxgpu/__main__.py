@@ -1,17 +1,26 @@
-"""The command line: `python -m jaxgpu info`."""
+"""The command line: `python -m jaxgpu info` and `python -m jaxgpu accuracy`."""
 
 import argparse
 import sys
 
 from jaxgpu import _info
+from jaxgpu._accuracy import command as accuracy
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxgpu", description="CUDA kernels for JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="print versions, devices and the kernels in use")
-    info.set_defaults(run=_info.main)
-    status: int = parser.parse_args().run()
+    info.set_defaults(run=lambda _: _info.main())
+    study = commands.add_parser("accuracy", help=accuracy.__doc__, description=accuracy.__doc__)
+    accuracy.add_arguments(study)
+    study.set_defaults(run=accuracy.main)
+
+    options = parser.parse_args()
+    try:
+        status: int = options.run(options)
+    except KeyboardInterrupt:
+        return 130
     return status
 
 

@@ -33,7 +33,8 @@ def residual_bytes(fn: Callable[..., Any], *args: Any) -> int:
 def explain(fn: Callable[..., Any], *args: Any) -> list[str]:
     """One line for each jaxgpu call in `fn(*args)`, with what runs it on the default device.
 
-    Calls with `implementation="jax"` or in float64 are ordinary JAX code, and are not listed.
+    Recurrent layers with `implementation="jax"` or in float64 are ordinary JAX code, and are not
+    listed.
 
     >>> jaxgpu.explain(jaxgpu.gru, x, weights)  # doctest: +SKIP
     ['gru forward: resident Hopper kernel, 128 units a block, 4 rows a cluster']

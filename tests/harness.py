@@ -12,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
@@ -23,6 +24,9 @@ ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
+
+# What the planners learn from one: compute capability, shared memory, clusters of each size.
+H100 = (90, 232448, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 
 needs_gpu = unittest.skipUnless(ON_GPU, "needs an NVIDIA GPU")
 needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
@@ -105,3 +109,25 @@ def register_checkers():
     """Lets custom calls run on the CPU, where the real handlers validate them and do no work."""
     for name, checker in loader.extension().checkers().items():
         jax.ffi.register_ffi_target(name, checker, platform="cpu")
+
+
+def dry_run(fn, *args):
+    """Runs `fn`'s CUDA program on the CPU, through the checkers. The results are garbage."""
+    register_checkers()
+    jax.clear_caches()  # A test may have changed how things are lowered.
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.block_until_ready(lower_for_cuda(fn, *args).compile()(*args))
+
+
+def differences(fn, args, repeats=1000):
+    """How many values differ from the first call's, over many more calls."""
+
+    def again(first, args, i, count):
+        fresh, _ = jax.lax.optimization_barrier((args, i))  # Keeps the call inside the loop.
+        unequal = jax.tree.map(jnp.not_equal, fn(*fresh), first)
+        return count + sum(map(jnp.count_nonzero, jax.tree.leaves(unequal)))
+
+    def repeat(args):
+        return jax.lax.fori_loop(0, repeats, functools.partial(again, fn(*args), args), 0)
+
+    return jax.jit(repeat)(args)

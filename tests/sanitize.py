@@ -18,9 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness
+import jaxgpu
 import rnn_tilings
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.rnn import GATES, SLOTS, Recurrence
+from matmul_problem import normal
 from rnn_problem import Problem
 
 rng = np.random.default_rng(0)
@@ -59,6 +61,18 @@ def run_recurrence(problem, portable=False, tensor_cores=True):
     assert all(np.isfinite(harness.wide(g)).all() for g in gradients.values()), problem
 
 
+def run_products(mode, dtype, implementation, m, n, k):
+    """Each of the three layouts that training uses, then a cache."""
+    a, b, d_c = (jnp.asarray(x) for x in normal((m, k), (k, n), (m, n), dtype=dtype))
+    if dtype == "float32":  # Both kinds of repair.
+        a, b = a.at[0, 0].set(2.0**40), b.at[0, : n // 2 + 1].set(0)
+    product = functools.partial(jaxgpu.matmul, precision=mode, implementation=implementation)
+    c, back = jax.vjp(product, a, b)
+    cache = jaxgpu.prepare(b, cache=jaxgpu.Prepared.empty(b.shape, dtype, mode))
+    results = c, *back(d_c), product(a, cache)
+    assert all(np.isfinite(harness.wide(x)).all() for x in results), (mode, dtype, m, n, k)
+
+
 def main():
     parser = argparse.ArgumentParser(description="A target for compute-sanitizer.")
     parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("I", "OF"))
@@ -70,6 +84,14 @@ def main():
     for (cell, dtype), tensor_cores in itertools.product(kinds, (True, False)):
         problem = Problem(cell, dtype, batch=19, hidden=37 + tensor_cores)
         jobs.append(functools.partial(run_recurrence, problem, True, tensor_cores))
+
+    formats = [(mode, "float32") for mode in ("highest", "tf32x3", "tf32")] + [(None, "float16")]
+    for (mode, dtype), implementation in itertools.product(formats, ("cuda", "portable")):
+        for sizes in (200, 136, 328), (131, 77, 2101):
+            jobs.append(functools.partial(run_products, mode, dtype, implementation, *sizes))
+    for mode, dtype in ("highest", "float32"), (None, "bfloat16"):  # Large tiles, several a block.
+        jobs.append(functools.partial(run_products, mode, dtype, "cuda", 2000, 2800, 64))
+    jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
 
     for job in jobs[first::stride]:
         job()

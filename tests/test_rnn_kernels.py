@@ -43,20 +43,8 @@ class KernelTest(rnn_problem.TestCase):
     )
     def test_a_thousand_repeats_give_the_same_bits(self, implementation, cell, hidden):
         problem = Problem(cell, "float16", 16, 70, 16, hidden, pair=True, **EVERYTHING)
-
-        @jax.jit
-        def repeat(data):
-            first = problem.train(*data, implementation)
-
-            def again(i, differences):
-                # The barrier keeps XLA from moving the layer out of the loop.
-                fresh, _ = jax.lax.optimization_barrier((data, i))
-                unequal = jax.tree.map(jnp.not_equal, problem.train(*fresh, implementation), first)
-                return differences + sum(map(jnp.count_nonzero, jax.tree.leaves(unequal)))
-
-            return jax.lax.fori_loop(0, 1000, again, 0)
-
-        self.assertEqual(repeat(problem.data), 0)
+        train = functools.partial(problem.train, implementation=implementation)
+        self.assertEqual(harness.differences(train, problem.data), 0)
 
     @parameterized.parameters("cuda", "portable")
     def test_replay_as_a_cuda_graph(self, implementation):

@@ -86,12 +86,9 @@ class ProgramTest(harness.TestCase):
 
     @parameterized.product(cell=CELLS, everything=(False, True))
     def test_handlers_accept_what_the_lowering_sends(self, cell, everything):
-        harness.register_checkers()
         features = dict.fromkeys([*EVERYTHING, "pair", "time_major"], everything)
         problem = Problem(cell, DTYPES[len(cell) % 3], **features)
-        with jax.default_device(jax.devices("cpu")[0]):
-            program = harness.lower_for_cuda(problem.train, *problem.data).compile()
-            results = jax.block_until_ready(program(*problem.data))
+        results = harness.dry_run(problem.train, *problem.data)
         shapes = functools.partial(jax.tree.map, np.shape)
         self.assertEqual(shapes(results), shapes(problem.expected()))
 
@@ -193,9 +190,7 @@ class HandlerTest(harness.TestCase):
 
 @harness.needs_extension
 class PlannerTest(harness.TestCase):
-    H100 = (90, 232448, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
-
-    def plan(self, device=H100, **changes):
+    def plan(self, device=harness.H100, **changes):
         extension = loader.extension()
         problem = {"cell": "lstm", "itemsize": 2, "layers": 1, "steps": 100, "batch": 32}
         problem |= {"hidden": 256, "backward": False, "portable": False, "tensor_cores": True}
@@ -218,7 +213,7 @@ class PlannerTest(harness.TestCase):
         self.assertEqual((plan.resident, plan.tensor_cores), (None, tensor_cores))
 
     def test_every_compiled_tiling_is_used(self):
-        problems = rnn_tilings.problems(loader.extension().Device(*self.H100))
+        problems = rnn_tilings.problems(loader.extension().Device(*harness.H100))
         self.assertEqual([bool(p) for p in problems], [True] * loader.extension().RNN_TILINGS)
 
     def test_limits_are_obeyed(self):

@@ -28,9 +28,7 @@ class StoredTest(rnn_problem.TestCase):
         if harness.ON_GPU:
             self.check(PROBLEM, exported.call(*PROBLEM.data))
         else:  # The handlers still check every buffer and attribute.
-            harness.register_checkers()
-            program = harness.lower_for_cuda(exported.call, *PROBLEM.data).compile()
-            jax.block_until_ready(program(*PROBLEM.data))
+            harness.dry_run(exported.call, *PROBLEM.data)
 
     def test_fields_keep_their_names_and_order(self):
         self.assertEqual(jaxgpu.RNNWeights._fields, ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr"))

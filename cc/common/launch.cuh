@@ -32,13 +32,19 @@ class LaunchConfig {
   cudaLaunchConfig_t config_ = {};
 };
 
-// Lifts the default limits of 48 KB and 8 blocks a cluster. Pass the device's limit, not one
-// launch's need: the setting belongs to the kernel, and other threads may be launching it.
+// Lifts the default limit of 48 KB. Pass the device's limit, not one launch's need: the setting
+// belongs to the kernel, and other threads may be launching it.
+template <class Kernel>
+Status allow_shared_memory(Kernel kernel, int shared_bytes) {
+  return cuda_status(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+      "raising a kernel's shared-memory limit");
+}
+
+// That, and the limit of 8 blocks a cluster.
 template <class Kernel>
 Status allow_large_launches(Kernel kernel, int shared_bytes) {
-  JAXGPU_TRY(cuda_status(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-      "raising a kernel's shared-memory limit"));
+  JAXGPU_TRY(allow_shared_memory(kernel, shared_bytes));
   return cuda_status(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
       "raising a kernel's cluster limit");

@@ -70,6 +70,13 @@ __device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
   return mapped;
 }
 
+__device__ __forceinline__ void mbarrier_arrive_in_block_if(bool condition, uint32_t barrier,
+                                                            int rank) {
+  asm volatile(JAXGPU_IF("mbarrier.arrive.shared::cluster.b64 _, [%1]")::"r"(int{condition}),
+               "r"(in_block(barrier, rank))
+               : "memory");
+}
+
 // Stores into block `rank` and counts the bytes on its `barrier`, without waiting for either.
 template <class T, int N>
 __device__ __forceinline__ void send_if(bool condition, const Packed<T, N>& value, int rank,

@@ -16,12 +16,20 @@ def custom_call(
     results: Shapes,
     attributes: Mapping[str, Any],
     workspace_bytes: int = 0,
+    in_place: Mapping[str, str] | None = None,
 ) -> Arrays:
-    """Calls a handler. The workspace is one more result, which XLA allocates and nobody reads."""
+    """Calls a handler. The workspace is one more result, which XLA allocates and nobody reads.
+
+    `in_place` maps operands to the results that are the same buffers.
+    """
     buffers = dict(results)
     if workspace_bytes:
         buffers["workspace"] = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
-    call = jax.ffi.ffi_call(target, list(buffers.values()))
+    aliases = {
+        list(operands).index(operand): list(buffers).index(result)
+        for operand, result in (in_place or {}).items()
+    }
+    call = jax.ffi.ffi_call(target, list(buffers.values()), input_output_aliases=aliases)
     outputs = call(
         *operands.values(), operands=" ".join(operands), results=" ".join(buffers), **attributes
     )

@@ -90,8 +90,12 @@ class Op(core.Primitive):
         )
         return named(names, outputs)
 
+    def kernel_for(self, config: Config) -> Kernel | None:
+        return None if config.implementation == "jax" else self.kernel
+
     def residuals(self, operands: Avals, config: Config) -> Shapes:
-        return self.kernel.residuals(operands, config) if self.kernel else {}
+        kernel = self.kernel_for(config)
+        return kernel.residuals(operands, config) if kernel else {}
 
     def _result_avals(
         self, *avals: Any, operands: Names, results: Names, config: Config
@@ -116,7 +120,7 @@ class Op(core.Primitive):
         return pick(results, outputs), pick(results, out_axes)
 
     def _off_cuda(self, *args: Any, operands: Names, results: Names, config: Config) -> list[Any]:
-        if config.implementation is not None:
+        if config.implementation in ("cuda", "portable"):
             raise ValueError(
                 f"{config.op}: implementation={config.implementation!r} needs an NVIDIA GPU, and "
                 "this program is for another back end. Leave it as None to use the reference there."
@@ -130,8 +134,10 @@ class Op(core.Primitive):
         return pick(results, self.reference(given, results, config) | unused)
 
     def _on_cuda(self, *args: Any, operands: Names, results: Names, config: Config) -> list[Any]:
-        loader.extension(config.op)
-        compute = self.kernel.run if self.kernel else self.reference
+        compute = self.reference
+        if kernel := self.kernel_for(config):
+            loader.extension(config.op)
+            compute = kernel.run
         return pick(results, compute(named(operands, args), results, config))
 
 
@@ -164,7 +170,8 @@ class Call:
         return cls(equation.primitive, operands, params["results"], params["config"])
 
     def workspace_bytes(self) -> int:
-        return self.op.kernel.workspace_bytes(self.operands, self.config) if self.op.kernel else 0
+        kernel = self.op.kernel_for(self.config)
+        return kernel.workspace_bytes(self.operands, self.config) if kernel else 0
 
     def residual_bytes(self) -> int:
         """What the call keeps if it is differentiated."""
@@ -176,8 +183,8 @@ class Call:
 
     def explain(self, device: Device | None) -> str:
         how = "plain-JAX reference"
-        if device and self.op.kernel:
-            how = self.op.kernel.explain(self.operands, self.config, device)
+        if device and (kernel := self.op.kernel_for(self.config)):
+            how = kernel.explain(self.operands, self.config, device)
         return f"{self.config.op} {self.op.role}: {how}"
 
 

@@ -1,0 +1,1 @@
+"""The accuracy study: `python -m jaxgpu accuracy`."""

@@ -1,0 +1,163 @@
+"""The product and the preparing of a weight as primitives: their kernels, derivatives and vmap."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jaxgpu._gemm import reference, spec
+from jaxgpu.ffi import gemm
+from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.primitive import Axes, Kernel, Names, Op, named
+
+
+def _leading(operands: Arrays, mapped: Axes) -> tuple[int, Arrays]:
+    """The size of the mapped axis, and the operands with it first, or an axis of 1 in its place."""
+    size = next(operands[name].shape[axis] for name, axis in mapped.items() if axis is not None)
+    return size, {
+        name: operands[name][None] if axis is None else jnp.moveaxis(operands[name], axis, 0)
+        for name, axis in mapped.items()
+    }
+
+
+def _merge(value: jax.Array, size: int, matrices: int) -> jax.Array:
+    return lax.collapse(jnp.broadcast_to(value, (size, matrices, *value.shape[2:])), 0, 2)
+
+
+def _batch_product(
+    op: Op, operands: Arrays, mapped: Axes, results: Names, config: spec.Config
+) -> tuple[Arrays, Axes]:
+    """Folds the mapped axis into A's rows if they share a B, and otherwise into the batch."""
+    size, leading = _leading(operands, mapped)
+    members = {name: jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for name, v in leading.items()}
+    batch, m, n = spec.product(members, config).result.shape
+    shares_b = all(axis is None for name, axis in mapped.items() if name != "a")
+    if shares_b and not config.transpose_a:
+        a = lax.collapse(jnp.moveaxis(leading["a"], 0, 1), 1, 3)
+        c = op(operands | {"a": a}, results, config)["c"]
+        return {"c": c.reshape(batch, size, m, n)}, {"c": 1}
+
+    def fold(name: str, value: jax.Array) -> jax.Array:
+        shared = mapped["a"] is None if name == "a" else shares_b
+        return value[0] if shared and value.shape[1] == 1 else _merge(value, size, batch)
+
+    c = op({name: fold(name, value) for name, value in leading.items()}, results, config)["c"]
+    return {"c": c.reshape(size, batch, m, n)}, {"c": 0}
+
+
+def _batch_prepare(
+    op: Op, operands: Arrays, mapped: Axes, results: Names, config: spec.Config
+) -> tuple[Arrays, Axes]:
+    size, leading = _leading(operands, mapped)
+    matrices = leading["w"].shape[1]
+    outputs = op({name: _merge(v, size, matrices) for name, v in leading.items()}, results, config)
+    unfolded = {name: v.reshape(size, matrices, *v.shape[1:]) for name, v in outputs.items()}
+    return unfolded, dict.fromkeys(results, 0)
+
+
+product = Op(
+    "gemm",
+    "product",
+    shapes=spec.product_shapes,
+    reference=reference.product,
+    kernel=Kernel(
+        run=lambda operands, _, config: spec.product(operands, config).run(operands),
+        explain=lambda operands, config, device: spec.product(operands, config).explain(device),
+        workspace_bytes=lambda operands, config: spec.product(operands, config).workspace_bytes(),
+    ),
+    batch=_batch_product,
+)
+
+
+def _run_prepare(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    return gemm.prepare(spec.weight(operands, config), operands)
+
+
+prepare = Op(
+    "gemm",
+    "packing",
+    shapes=spec.prepared_shapes,
+    reference=reference.prepare,
+    kernel=Kernel(
+        run=_run_prepare,
+        explain=lambda operands, config, _: f"for {spec.weight(operands, config).mode}",
+        workspace_bytes=lambda operands, config: spec.weight(operands, config).survey_bytes(),
+    ),
+    batch=_batch_prepare,
+)
+
+
+def _product_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, operands: Names, results: Names, config: Any
+) -> tuple[list[Any], list[Any]]:
+    given, moving = named(operands, primals), named(operands, tangents)
+    c = product(given, results, config)["c"]
+    terms = []
+    if not isinstance(moving["a"], ad.Zero):
+        terms.append(product(given | {"a": moving["a"]}, results, config)["c"])
+    if not isinstance(moving["b"], ad.Zero):
+        unprepared = {name: value for name, value in given.items() if name != "prepared"}
+        terms.append(product(unprepared | {"b": moving["b"]}, results, config)["c"])
+    zero = ad.Zero(jax.typeof(c).to_tangent_aval())
+    return [c], [functools.reduce(operator.add, terms) if terms else zero]
+
+
+def _product_transpose(
+    cotangents: Sequence[Any], *args: Any, operands: Names, results: Names, config: spec.Config
+) -> list[Any]:
+    given = named(operands, args)
+    (d_c,) = cotangents
+    wanted, other = ("a", given["b"]) if ad.is_undefined_primal(given["a"]) else ("b", given["a"])
+    if isinstance(d_c, ad.Zero):
+        return [None] * len(operands)
+    like = given[wanted].aval
+
+    # float16 lacks the range of a float32 cotangent. TF32 has it, and holds either 16-bit type.
+    widen = d_c.dtype != other.dtype
+    precision = "tf32" if widen or config.precision == "fp16" else config.precision
+    other = other.astype(d_c.dtype)
+
+    # Each gradient is a product of the other two, read where they lie.
+    t_a, t_b = config.transpose_a, config.transpose_b
+    if wanted == "a":
+        a, b, t_a, t_b = (other, d_c, t_b, True) if t_a else (d_c, other, False, not t_b)
+    else:
+        a, b, t_a, t_b = (d_c, other, True, t_a) if t_b else (other, d_c, not t_a, False)
+    factors = {"a": a, "b": b}
+    if "ready" in given and wanted == "a":
+        factors["ready"] = jnp.broadcast_to(given["ready"], b.shape[:1])
+    shared = like.shape[0] != d_c.shape[0]
+    backward = dataclasses.replace(
+        config,
+        precision=precision,
+        transpose_a=t_a,
+        transpose_b=t_b,
+        float32_result=shared and d_c.dtype.itemsize == 2,
+    )
+    gradient = product(factors, results, backward)["c"]
+    gradient = gradient.sum(0, keepdims=True) if shared else gradient
+    return [gradient.astype(like.dtype) if name == wanted else None for name in operands]
+
+
+def _prepare_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, operands: Names, results: Names, config: Any
+) -> tuple[list[Any], list[Any]]:
+    moving = [name for name, t in named(operands, tangents).items() if not isinstance(t, ad.Zero)]
+    if "ready" in operands and ("w" in moving or "old_kept" in moving):
+        raise ValueError(
+            f"{config.op}: w cannot be differentiated through cache=, since a cache that is ready "
+            "keeps its old w. Use prepare(w) alone, or jax.lax.stop_gradient(w)."
+        )
+    outputs = list(prepare(named(operands, primals), results, config).values())
+    return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+
+
+ad.primitive_jvps[product] = _product_jvp
+ad.primitive_transposes[product] = _product_transpose
+ad.primitive_jvps[prepare] = _prepare_jvp

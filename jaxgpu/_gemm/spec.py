@@ -1,0 +1,60 @@
+"""The product in its canonical form, which the reference and the kernels both implement.
+
+    a          [A, M, K], or [A, K, M] if transposed       c   [max(A, B), M, N]
+    b          [B, K, N], or [B, N, K] if transposed
+    prepared?  [B, bytes], b as the kernels read it
+    ready?     [B], bool; where it is false, c is NaN
+
+A and B are equal, or one of them is 1. a and b have one dtype, and so has c unless it is float32.
+
+Preparing takes `w` [B, K, N] and gives `prepared`. With a cache it also takes `ready`, `old_kept`
+and `old_prepared`, and gives `kept`: w, or old_kept where that was ready.
+"""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxgpu._checks import Implementation
+from jaxgpu.ffi.call import Shapes
+from jaxgpu.ffi.gemm import Operand, Product
+from jaxgpu.ffi.primitive import Avals
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    op: str  # The public function, for messages.
+    precision: str
+    implementation: Implementation
+    transpose_a: bool = False
+    transpose_b: bool = False
+    float32_result: bool = False  # For 16-bit operands.
+    stages: int | None = None
+
+
+def product(operands: Avals, config: Config) -> Product:
+    return Product(
+        a=Operand.of(operands["a"], config.precision, k_major=not config.transpose_a),
+        b=Operand.of(operands["b"], config.precision, k_major=config.transpose_b),
+        is_prepared="prepared" in operands,
+        float32_result=config.float32_result,
+        stages=config.stages,
+        portable=config.implementation == "portable",
+    )
+
+
+def weight(operands: Avals, config: Config) -> Operand:
+    return Operand.of(operands["w"], config.precision, k_major=False)
+
+
+def product_shapes(operands: Avals, config: Config) -> Shapes:
+    return {"c": product(operands, config).result}
+
+
+def prepared_shapes(operands: Avals, config: Config) -> Shapes:
+    w = weight(operands, config)
+    return {
+        "prepared": jax.ShapeDtypeStruct((w.matrices, w.prepared_bytes()), np.uint8),
+        "kept": jax.ShapeDtypeStruct(operands["w"].shape, w.dtype),
+    }

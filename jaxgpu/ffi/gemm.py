@@ -1,0 +1,169 @@
+"""The product's two custom calls. The sizes here repeat those in cc/gemm/layout.h.
+
+Stored programs name these targets, so their meaning is fixed: a change that an old program would
+notice needs a new name, beside the old one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpu.ffi import loader
+from jaxgpu.ffi.call import Arrays, custom_call
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+MATMUL = "jaxgpu_matmul_v1"
+PREPARE = "jaxgpu_prepare_v1"
+
+STAGES = range(2, 7)
+
+_SPLIT_MODES = ("highest", "fp16x3", "tf32x3")
+_PIECES = {"highest": "float16", "fp16x3": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_OWN_MODES = {"float16": "fp16", "bfloat16": "bf16"}
+_ALIGNMENT = _SEAL_BYTES = 16
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _round_up(a: int, b: int) -> int:
+    return _ceil_div(a, b) * b
+
+
+def _carve(*parts: int) -> int:
+    """The bytes that hold these parts in order, each aligned."""
+    total = 0
+    for part in filter(None, parts):
+        total = _round_up(total, _ALIGNMENT) + part
+    return total
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Matrices of so many lines (rows of A, or columns of B) of K values."""
+
+    precision: str
+    dtype: np.dtype[Any]
+    matrices: int
+    lines: int
+    depth: int
+    k_major: bool
+
+    @classmethod
+    def of(cls, array: Any, precision: str, k_major: bool) -> Operand:
+        matrices, rows, columns = array.shape
+        lines, depth = (rows, columns) if k_major else (columns, rows)
+        return cls(precision, np.dtype(array.dtype), matrices, lines, depth, k_major)
+
+    @property
+    def mode(self) -> str:
+        """What the handler is told: 16-bit operands are multiplied as they are."""
+        return _OWN_MODES.get(self.dtype.name, self.precision)
+
+    @property
+    def by_fma(self) -> bool:
+        is_short = self.depth < 48 or 16 * self._packed_depth > 17 * self.depth
+        return self.mode == "ieee" or self.depth == 0 or (self.mode == "highest" and is_short)
+
+    @property
+    def _packed_depth(self) -> int:
+        return _round_up(self.depth, 8 if self.depth < 1024 else 64)
+
+    def packed_bytes(self) -> int:
+        """Of one matrix. None, if the kernels can read it where it is."""
+        piece, split = jnp.dtype(_PIECES.get(self.mode, "float32")), self.mode in _SPLIT_MODES
+        pitch = (self.depth if self.k_major else self.lines) * self.dtype.itemsize
+        readable = pitch % _ALIGNMENT == 0 and (self.k_major or piece.itemsize == 2)
+        if self.by_fma or (readable and self.dtype == piece and not split):
+            return 0
+        plane = self.lines * self._packed_depth * piece.itemsize
+        return 2 * plane + _round_up(4 * self.lines, _ALIGNMENT) if split else plane
+
+    def prepared_bytes(self) -> int:
+        """Of one matrix."""
+        packed = 0 if self.dtype == np.float64 else self.packed_bytes()
+        return packed and packed + _SEAL_BYTES
+
+    def survey_bytes(self) -> int:
+        if self.by_fma or self.mode not in _SPLIT_MODES:
+            return 0
+        return 4 * self.matrices * self.lines * min(_ceil_div(self.depth, 256), 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """One call: c = a b, where either operand may be one matrix that the whole batch shares."""
+
+    a: Operand
+    b: Operand
+    is_prepared: bool
+    float32_result: bool
+    stages: int | None
+    portable: bool
+
+    @property
+    def result(self) -> jax.ShapeDtypeStruct:
+        batch = self.b.matrices if self.a.matrices == 1 else self.a.matrices
+        dtype = np.float32 if self.float32_result else self.a.dtype
+        return jax.ShapeDtypeStruct((batch, self.a.lines, self.b.lines), dtype)
+
+    def workspace_bytes(self) -> int:
+        """The packed operands, their surveys, and the partial sums if K is split."""
+        if self.result.size == 0 or self.a.by_fma:
+            return 0
+        parts = []
+        for operand in [self.a] if self.is_prepared else [self.a, self.b]:
+            parts += [operand.matrices * operand.packed_bytes(), operand.survey_bytes()]
+        k = self.a.depth
+        wanted = min(max(k // (8 * max(self.b.lines, 128)), 1), 64)
+        splits = _ceil_div(k, _round_up(_ceil_div(k, wanted), 64))
+        return _carve(*parts, 4 * self.result.size * splits if splits > 1 else 0)
+
+    def run(self, operands: Arrays) -> Arrays:
+        attributes = {
+            "mode": self.a.mode,
+            "transpose_a": not self.a.k_major,
+            "transpose_b": self.b.k_major,
+            "float32_result": self.float32_result,
+            "stages": np.int64(self.stages or 0),
+            "portable": self.portable,
+        }
+        return custom_call(MATMUL, operands, {"c": self.result}, attributes, self.workspace_bytes())
+
+    def explain(self, device: Device) -> str:
+        batch, m, n = self.result.shape
+        plan = loader.extension().plan_gemm(
+            device,
+            mode=self.a.mode,
+            batch=batch,
+            m=m,
+            n=n,
+            k=self.a.depth,
+            result_itemsize=self.result.dtype.itemsize,
+            stages=self.stages or 0,
+            portable=self.portable,
+        )
+        if plan.kernel != "wgmma":
+            return f"{self.a.mode} on the {'FMA' if plan.kernel == 'fma' else 'mma.sync'} kernel"
+        return (
+            f"{self.a.mode} on the wgmma kernel, {plan.rows}x{plan.columns} tiles in clusters of "
+            f"{plan.cluster}, {plan.stages} stages"
+        )
+
+
+def prepare(w: Operand, operands: Arrays) -> Arrays:
+    """Packs operands["w"]. Given a cache, updates it in place where it is not ready."""
+    results = {"prepared": jax.ShapeDtypeStruct((w.matrices, w.prepared_bytes()), np.uint8)}
+    in_place = {}
+    if "ready" in operands:
+        results["kept"] = jax.ShapeDtypeStruct(operands["w"].shape, w.dtype)
+        in_place = {"old_kept": "kept", "old_prepared": "prepared"}
+    return custom_call(PREPARE, operands, results, {"mode": w.mode}, w.survey_bytes(), in_place)
