@@ -48,7 +48,7 @@ class AccuracyTest(matmul_problem.TestCase):
         ],
     )
     def test_shapes(self, kind, shapes):
-        self.check(*shapes, *kind, slack=1.2)
+        self.check(*shapes, *kind)
 
     @parameterized.parameters(
         ((0, 64), (64, 5)), ((5, 64), (64, 0)), ((0, 5, 64), (0, 64, 5)), ((5, 64), (0, 64, 5))

@@ -78,6 +78,11 @@ class PreparedTest(matmul_problem.TestCase):
         for p in jaxgpu.prepare(w), jaxgpu.prepare(w, cache=jaxgpu.Prepared.empty(shape, "f4")):
             self.assert_close(jaxgpu.matmul(A, p), exact(A, w), 1e-6)
 
+    def test_batch_axes_that_only_the_weight_has(self):
+        a, w = normal((2, 1, 5, 64), (2, 3, 64, 8))
+        self.assert_close(jaxgpu.matmul(a, jaxgpu.prepare(w)), exact(a, w), 1e-6)
+        self.assertTrue(np.isnan(jaxgpu.matmul(a, jaxgpu.prepare(w).invalidate())).all())
+
     def test_vmap_gives_each_member_its_own_flag(self):
         caches = jax.vmap(jaxgpu.prepare)(np.stack([W, W])).invalidate(np.array([False, True]))
         for products in jaxgpu.matmul(A, caches), jax.vmap(jaxgpu.matmul, (None, 0))(A, caches):

@@ -45,35 +45,46 @@ def _run(
     given_a, given_b = operands["a"], operands["b"]
     a = (given_a[None] if given_a.ndim == 1 else given_a).astype(dtype)
     b = (given_b[:, None] if given_b.ndim == 1 else given_b).astype(dtype)
-    (m, k), n = a.shape[-2:], b.shape[-1]
+    m, n = a.shape[-2], b.shape[-1]
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a = jnp.expand_dims(a, range(len(batch) + 2 - a.ndim))
-    b_batch = (1,) * (len(batch) + 2 - b.ndim) + b.shape[:-2]
+    a, b = (jnp.expand_dims(x, range(len(batch) + 2 - x.ndim)) for x in (a, b))
 
-    # Batch axes that b lacks become more rows of a, so b is read once and its gradient is one
-    # product. The others stay a batch, which a single a may serve.
-    rows = [axis for axis, size in enumerate(b_batch) if size == 1]
-    stacked = [axis for axis in range(len(batch)) if axis not in rows]
-    order = [*stacked, *rows, len(batch), len(batch) + 1]
-    matrices = math.prod(b_batch)
-    a_is_shared = all(a.shape[axis] == 1 for axis in stacked)
-    a = (a if a_is_shared else jnp.broadcast_to(a, (*batch, m, k))).transpose(order)
+    # Nothing is broadcast in memory, so no gradient is summed from narrow parts. Batch axes that b
+    # lacks become more rows of a. The others stay a batch, which a single a may serve; but if a has
+    # only some of them, the rest become more columns of b.
+    rows = [axis for axis in range(len(batch)) if b.shape[axis] == 1]
+    columns = [axis for axis in range(len(batch)) if a.shape[axis] == 1 != b.shape[axis]]
+    stacked = [axis for axis in range(len(batch)) if axis not in rows + columns]
+    if not stacked:
+        stacked, columns = columns, []
+    down, across = len(batch), len(batch) + 1
 
-    canonical = {
-        "a": a.reshape(1 if a_is_shared else matrices, math.prod(a.shape[len(stacked) : -1]), k),
-        "b": b.reshape(matrices, k, n),
-    }
+    canonical = {}
     if "ready" in operands:
-        canonical["ready"] = per_matrix(operands["ready"], b.shape[:-2])
-    if "prepared" in operands:
-        canonical["prepared"] = operands["prepared"].reshape(
-            matrices, operands["prepared"].shape[-1]
-        )
-    c = op.product(_sharding.vary_together(canonical), ["c"], config)["c"]
+        ready = per_matrix(operands["ready"], b.shape[:-2])
+        if columns:  # Which no longer lie as they were prepared.
+            b = b * jnp.where(ready, 1, jnp.nan).astype(dtype).reshape(*b.shape[:-2], 1, 1)
+        else:
+            canonical["ready"] = ready
+    if "prepared" in operands and not columns:
+        packed = operands["prepared"]
+        canonical["prepared"] = packed.reshape(ready.shape[0], packed.shape[-1])
+    factors = {
+        "a": _regroup(a, stacked + columns, [*rows, down], [across]),
+        "b": _regroup(b, stacked + rows, [down], [*columns, across]),
+    }
+    c = op.product(_sharding.vary_together(factors | canonical), ["c"], config)["c"]
 
+    order = [*stacked, *rows, down, *columns, across]
     c = c.reshape([(*batch, m, n)[axis] for axis in order]).transpose(np.argsort(order))
     shape = (*batch, *given_a.shape[-2:-1], *given_b.shape[1:][-1:])
     return c.reshape(shape).astype(result_dtype)
+
+
+def _regroup(x: jax.Array, *groups: list[int]) -> jax.Array:
+    """Merges each group of axes into one."""
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
 
 def per_matrix(ready: jax.Array, batch: tuple[int, ...]) -> jax.Array:

@@ -104,10 +104,10 @@ def prepare(
 
     config = spec.Config(name, mode, _checks.implementation(name, None, w.dtype))
     if cache is None:
-        packed, ready = _pack(w, config)
+        kept, (packed, ready) = w, _pack(w, config)
     else:
-        w, packed, ready = _fill(w, cache, config)
-    return Prepared(w, packed, ready, mode)
+        kept, packed, ready = _fill(w, cache, config)
+    return Prepared(kept, packed, ready, mode)
 
 
 def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike) -> str:
