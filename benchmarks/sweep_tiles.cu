@@ -37,7 +37,7 @@ Status sweep(const std::string& label, Mode mode, int m, int n, int k, const std
                            c,
                            type};
   Workspace workspace(scratch, scratch_floats * sizeof(float));
-  const Pipeline pipeline(product, nullptr, workspace);
+  const Pipeline pipeline(product, nullptr, n, workspace);
   JAXGPU_TRY(workspace.check());
   const Product& packed = pipeline.packed();
 

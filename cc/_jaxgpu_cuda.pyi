@@ -75,6 +75,7 @@ def plan_gemm(
     m: int,
     n: int,
     k: int,
+    split_columns: int,
     result_itemsize: int,
     stages: int,
     portable: bool,

@@ -89,7 +89,7 @@ void bind_gemm_planner(nb::module_& module) {
   module.def(
       "plan_gemm",
       [](const Device& device, std::string_view mode, int batch, int m, int n, int k,
-         int result_itemsize, int stages, bool portable) {
+         int split_columns, int result_itemsize, int stages, bool portable) {
         const auto known = parse_mode(mode);
         if (!known) throw std::invalid_argument(concat("unknown mode ", mode));
         Product p = {};
@@ -97,12 +97,12 @@ void bind_gemm_planner(nb::module_& module) {
         p.batch = batch;
         p.a = Operand::dense(nullptr, DType::kFloat32, batch, m, k, true);
         p.b = Operand::dense(nullptr, DType::kFloat32, batch, n, k, true);
-        p.splits = splits_for(p.mode, n, k);
+        p.splits = splits_for(p.mode, split_columns, k);
         p.c_type = result_itemsize == 4 || p.splits.count > 1 ? DType::kFloat32 : DType::kFloat16;
         return plan(p, {portable, stages}, device);
       },
-      "device"_a, nb::kw_only(), "mode"_a, "batch"_a, "m"_a, "n"_a, "k"_a, "result_itemsize"_a,
-      "stages"_a, "portable"_a);
+      "device"_a, nb::kw_only(), "mode"_a, "batch"_a, "m"_a, "n"_a, "k"_a, "split_columns"_a,
+      "result_itemsize"_a, "stages"_a, "portable"_a);
 }
 
 }  // namespace

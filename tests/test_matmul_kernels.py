@@ -43,6 +43,14 @@ class KernelTest(matmul_problem.TestCase):
             self.assert_same_bits(self.matmul(a, b, mode, stages=stages), first)
         self.assert_same_bits(self.matmul(a, jaxgpu.prepare(b, precision=mode)), first)
 
+    @parameterized.parameters(20, 136)
+    def test_rows_do_not_depend_on_how_batch_axes_are_folded(self, n):
+        a, b = normal((2, 1, 16, 4096), (2, 8, 4096, n))
+        alone = self.matmul(a[1, 0], b[1, 7])
+        self.assert_same_bits(self.matmul(a, b)[1, 7], alone)
+        self.assert_same_bits(self.matmul(a[1], b[1])[7], alone)
+        self.assert_same_bits(jax.vmap(self.matmul, (None, 1))(a[:, 0], b)[7, 1], alone)
+
     def test_redone_results_are_ieee(self):
         a, b = self.operands("float32")
         self.assert_same_bits(self.matmul(a, b)[3], self.matmul(a, b, "ieee")[3])
@@ -91,14 +99,14 @@ class TileTest(matmul_problem.TestCase):
     @parameterized.parameters(
         ("highest", "float32", 3),
         ("tf32x3", "float32", 3),
-        ("tf32", "float32", 5),
-        (None, "float16", 5),
-        (None, "bfloat16", 5),
+        ("tf32", "float32", 6),
+        (None, "float16", 6),
+        (None, "bfloat16", 6),
     )
     def test_every_tile(self, mode, dtype, count):
         sizes = {}
-        for m in 200, 520, 1000, 1400, 2000, 2800:
-            for n in 200, 520, 1000, 1400, 2000, 2800:
+        for m in 200, 520, 1000, 1400, 2000, 2300, 2800:
+            for n in 200, 520, 1000, 1400, 2000, 2300, 2800:
                 specs = (jax.ShapeDtypeStruct(s, dtype) for s in ((m, 1096), (1096, n)))
                 (line,) = jaxgpu.explain(functools.partial(self.matmul, precision=mode), *specs)
                 sizes.setdefault(re.search(r"\d+x\d+ tiles", line)[0], (m, n))

@@ -1,6 +1,8 @@
 """The product's CUDA program, its workspace and its planner. None of it needs a GPU."""
 
 import functools
+import math
+import re
 from unittest import mock
 
 import jax
@@ -26,6 +28,25 @@ class ProgramTest(harness.TestCase):
         self.assertNotRegex(
             harness.lower_for_cuda(train, *data).as_text(), r"stablehlo\.(transp|dot)"
         )
+
+    @parameterized.parameters(
+        (lambda w, x: jax.vmap(functools.partial(jaxgpu.matmul, w))(x), (512, 512), (300, 512)),
+        (jaxgpu.matmul, (512, 512), (40, 512, 64)),
+        (jax.vmap(jaxgpu.matmul, (None, 0)), (2, 512, 512), (40, 2, 512, 64)),
+    )
+    def test_a_shared_operand_is_never_repeated(self, product, a_shape, b_shape):
+        gradient = jax.grad(lambda a, b: jnp.sin(product(a, b)).sum(), (0, 1))
+        text = harness.lower_for_cuda(gradient, *specs(a_shape, b_shape)).as_text()
+        shapes = re.findall(r"tensor<([\dx]+)xf32>", text)
+        largest = max(math.prod(map(int, shape.split("x"))) for shape in shapes)
+        self.assertEqual(largest, max(math.prod(a_shape), math.prod(b_shape)))
+
+    def test_sizes_that_the_kernels_lack(self):
+        with self.assertRaisesRegex(ValueError, "matmul: .* must each be at most 2147418112"):
+            harness.lower_for_cuda(jaxgpu.matmul, *specs((2**31,), (2**31,)))
+        (k,) = jax.export.symbolic_shape("k")
+        with self.assertRaisesRegex(ValueError, "matmul: the kernels need a K and an N that are"):
+            jax.export.export(jax.jit(jaxgpu.matmul), platforms=["cuda"])(*specs((4, k), (k, 4)))
 
     def test_reference_has_no_custom_call_and_no_workspace(self):
         product = functools.partial(jaxgpu.matmul, implementation="jax")
@@ -63,7 +84,7 @@ class WorkspaceTest(harness.TestCase):
     def test_highest_needs_at_most_a_tenth_more_than_its_operands(self):
         for k in [*range(1, 200), *range(1020, 1100), 4099]:
             a, b = (gemm.Operand("highest", np.dtype("f4"), 1, n, k, True) for n in (33, 1000))
-            product = gemm.Product(a, b, False, False, None, False)
+            product = gemm.Product(a, b, 1000, False, False, None, False)
             self.assertLessEqual(product.workspace_bytes(), 1.1 * 4 * 1033 * k, k)
 
     def test_aligned_16_bit_operands_need_none(self):
@@ -85,7 +106,7 @@ class PlannerTest(harness.TestCase):
     def plan(self, device=harness.H100, **changes):
         extension = loader.extension()
         problem = {"mode": "highest", "batch": 1, "m": 4096, "n": 4096, "k": 4096}
-        problem |= {"result_itemsize": 4, "stages": 0, "portable": False}
+        problem |= {"split_columns": 4096, "result_itemsize": 4, "stages": 0, "portable": False}
         return extension.plan_gemm(extension.Device(*device), **problem | changes)
 
     @parameterized.parameters(*(mode for mode in MODES if mode != "ieee"))

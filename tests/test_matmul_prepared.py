@@ -55,6 +55,11 @@ class PreparedTest(matmul_problem.TestCase):
         self.assertEqual(cache.packed.unsafe_buffer_pointer(), address)
         self.assert_close(jaxgpu.matmul(A, cache), exact(A, W), 1e-6)
 
+    def test_donating_leaves_the_callers_weight_alone(self):
+        w = jnp.asarray(W)
+        jax.jit(lambda p: jaxgpu.prepare(OTHER, cache=p), donate_argnums=0)(jaxgpu.prepare(w))
+        self.assert_same_bits(w, W)
+
     def test_gradients_reach_w_through_plain_prepare(self):
         _, back = jax.vjp(lambda a, w: jaxgpu.matmul(a, jaxgpu.prepare(w)), A, W)
         self.assert_close(back(D_C), exact_gradients(A, W, D_C), 1e-6)
@@ -97,6 +102,7 @@ class PreparedTest(matmul_problem.TestCase):
 
     def test_misuse(self):
         p = jaxgpu.prepare(W, precision="tf32")
+        cast = dataclasses.replace(jaxgpu.prepare(W.astype(jnp.bfloat16)), w=np.float16(W))
         for message, misuse in {
             "prepared for precision 'tf32', got precision 'highest'": lambda: jaxgpu.matmul(
                 A, p, precision="float32"
@@ -107,6 +113,7 @@ class PreparedTest(matmul_problem.TestCase):
             ),
             "w must be float32, like the cache": lambda: jaxgpu.prepare(np.float16(W), cache=p),
             "do not belong together": lambda: jaxgpu.matmul(A, dataclasses.replace(p, w=W[:, :9])),
+            "cannot be cast": lambda: jaxgpu.matmul(np.float16(A), cast),
             "only b may be a Prepared": lambda: jaxgpu.matmul(p, W.T),
             "when must be a scalar": lambda: p.invalidate(np.array([True, False])),
         }.items():

@@ -1,7 +1,8 @@
 """What users keep on disk must open in every later release.
 
-data/rnn_v1.exported is `jax.export`'s serialization of `PROBLEM.train` for CUDA, by JAX 0.10.2.
-It is never regenerated: a new version of a custom call gets a file of its own.
+The files in data/ are `jax.export`'s serializations for CUDA, by JAX 0.10.2: rnn_v1 of
+`PROBLEM.train`, and matmul_v1 of a product with a prepared weight and its two gradients. They are
+never regenerated: a new version of a custom call gets a file of its own.
 """
 
 import pickle
@@ -13,22 +14,36 @@ from absl.testing import absltest
 import harness
 import jaxgpu
 import rnn_problem
+from matmul_problem import exact, exact_gradients, normal
 from rnn_problem import EVERYTHING, Problem
 
 PROBLEM = Problem("lstm", "float16", pair=True, weight_dtype="float32", **EVERYTHING)
 
 
+def load(name):
+    return jax.export.deserialize(bytearray((harness.DATA / name).read_bytes()))
+
+
 class StoredTest(rnn_problem.TestCase):
     @harness.needs_extension
     def test_exported_program(self):
-        exported = jax.export.deserialize(
-            bytearray((harness.DATA / "rnn_v1.exported").read_bytes())
-        )
+        exported = load("rnn_v1.exported")
         self.assertIn("jaxgpu_rnn_backward_v1", exported.mlir_module())
         if harness.ON_GPU:
             self.check(PROBLEM, exported.call(*PROBLEM.data))
         else:  # The handlers still check every buffer and attribute.
             harness.dry_run(exported.call, *PROBLEM.data)
+
+    @harness.needs_extension
+    def test_exported_product(self):
+        exported = load("matmul_v1.exported")
+        self.assertIn("jaxgpu_prepare_v1", exported.mlir_module())
+        a, b, d_c = normal((40, 2100), (2100, 24), (40, 24))
+        if harness.ON_GPU:
+            expected = exact(a, b), exact_gradients(a, b, d_c)
+            self.assert_close(exported.call(a, b, d_c), expected, 1e-6)
+        else:
+            harness.dry_run(exported.call, a, b, d_c)
 
     def test_fields_keep_their_names_and_order(self):
         self.assertEqual(jaxgpu.RNNWeights._fields, ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr"))

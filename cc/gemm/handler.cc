@@ -63,8 +63,12 @@ class Matmul {
                  "stages must be from ", kMinStages, " to ", kMaxStages, ", got ", stages);
     limits_ = {call.attribute<bool>("portable"), static_cast<int>(stages)};
 
+    const int64_t split_columns = call.attribute<int64_t>("split_columns");
+    call.require(0 <= split_columns && split_columns <= kMaxDimension,
+                 "split_columns must be from 0 to ", kMaxDimension, ", got ", split_columns);
+
     empty_ = p.batch == 0 || p.m() == 0 || p.n() == 0;
-    if (!empty_) pipeline_ = Pipeline(p, prepared, call.workspace());
+    if (!empty_) pipeline_ = Pipeline(p, prepared, split_columns, call.workspace());
   }
 
   Status launch(cudaStream_t stream) const {

@@ -4,7 +4,8 @@
 
 namespace jaxgpu::gemm {
 
-Pipeline::Pipeline(const Product& dense, const void* prepared, Workspace& workspace)
+Pipeline::Pipeline(const Product& dense, const void* prepared, int64_t split_columns,
+                   Workspace& workspace)
     : dense_(dense) {
   const Mode mode = dense_.mode = effective_mode(dense.mode, dense.k());
   dense_.splits = {1, dense.k()};
@@ -27,7 +28,7 @@ Pipeline::Pipeline(const Product& dense, const void* prepared, Workspace& worksp
     pack(packed_.b);
   }
 
-  packed_.splits = splits_for(mode, dense.n(), dense.k());
+  packed_.splits = splits_for(mode, split_columns, dense.k());
   if (packed_.splits.count > 1) {
     const int64_t results = int64_t{dense.batch} * dense.m() * dense.n();
     packed_.c = workspace.take(results * packed_.splits.count * sizeof(float));

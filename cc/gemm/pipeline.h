@@ -14,8 +14,9 @@ class Pipeline {
   Pipeline() = default;
 
   // Takes its scratch from `workspace`, and touches no device. `prepared`, if there is one, is B
-  // already packed.
-  Pipeline(const Product& dense, const void* prepared, Workspace& workspace);
+  // already packed. K is split as for an N of `split_columns`, which differs from the real one if
+  // B is several matrices side by side.
+  Pipeline(const Product& dense, const void* prepared, int64_t split_columns, Workspace& workspace);
 
   // The product as the tensor cores see it.
   const Product& packed() const { return packed_; }

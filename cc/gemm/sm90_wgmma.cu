@@ -4,8 +4,8 @@
 
 namespace jaxgpu::gemm {
 
-// On same-sign data, the truncation in a run of a whole stage is worth about 500 roundings to
-// nearest. A shorter sum than this needs shorter runs, to stay ahead of FMA.
+// The bias from truncating a run does not depend on K, while FMA's error shrinks with it. So a
+// shorter sum than this takes shorter runs, to stay ahead of FMA on same-sign data.
 constexpr int kLeastDepthForLongRuns = 1024;
 
 Status run_wgmma(const Product& p, const Schedule& schedule, const Device& device,

@@ -1,4 +1,4 @@
-// The Hopper product: persistent blocks, each with one producer and one or two consumers.
+// The Hopper product: persistent blocks, each with one producer and up to three consumers.
 //
 //   the producer    is one thread, which keeps a ring of stages full by TMA;
 //   a consumer      is a warpgroup, which multiplies 64 rows of each stage and stores the results.
@@ -30,6 +30,10 @@ struct Variant {
   static constexpr int kGroups = kTiles[kTile].groups();
   static constexpr int kThreads = (1 + kGroups) * kGroupThreads;
   static constexpr int kStageDepth = kBlockBytes / sizeof(T);
+
+  // Registers a thread. A lone consumer has enough without taking any from the producer.
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
 
   // A stage is A's planes, then B's.
   static constexpr int kAPlaneBytes = kRows * kBlockBytes, kBPlaneBytes = kColumns * kBlockBytes;
@@ -303,11 +307,11 @@ __global__ void __launch_bounds__(V::kThreads, 1)
   if (threadIdx.x == 0) ring.set_up(args.schedule.cluster);
   sm90::cluster_sync();
   if (warp < 4) {
-    if constexpr (V::kGroups == 2) sm90::shrink_registers<40>();
+    if constexpr (V::kGroups > 1) sm90::shrink_registers<V::kProducerRegisters>();
     if (threadIdx.x == 0) produce(args, ring);
     __syncwarp();
   } else {
-    if constexpr (V::kGroups == 2) sm90::grow_registers<232>();
+    if constexpr (V::kGroups > 1) sm90::grow_registers<V::kConsumerRegisters>();
     Consumer<V>(args, ring, shared, warp - 4).run();
   }
   sm90::cluster_sync();  // The other block may still be arriving on this one's barriers.

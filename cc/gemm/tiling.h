@@ -30,7 +30,9 @@ struct Tile {
   constexpr bool serves(int planes) const { return planes == 1 || columns <= 128; }
 };
 
-inline constexpr Tile kTiles[] = {{128, 256}, {128, 192}, {128, 128}, {128, 64}, {64, 64}};
+// Several are large, since the last wave of tiles costs as much as a full one, however few it has.
+inline constexpr Tile kTiles[] = {{128, 256}, {192, 192}, {128, 192},
+                                  {128, 128}, {128, 64},  {64, 64}};
 inline constexpr int kTileCount = std::size(kTiles);
 
 // What a launch chooses at run time. None of it changes a result's bits.

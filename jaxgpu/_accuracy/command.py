@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    if not text.isdecimal() or not 1 <= int(text) <= 2**28:
+        raise argparse.ArgumentTypeError(f"must be an integer from 1 to 2^28, got {text!r}")
     return int(text)
 
 
@@ -106,7 +106,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
         except ImportError:
             raise InputError("--plot needs matplotlib: pip install matplotlib") from None
         if options.plot.suffix[1:].lower() not in plot.FORMATS:
-            raise InputError(f"--plot must end in .png, .svg, .pdf or the like, got {options.plot}")
+            raise InputError(f"--plot must end in .png, .jpg, .svg or .pdf, got {options.plot}")
 
 
 def _write_csv(measurements: Sequence[study.Measurement], path: Path) -> None:

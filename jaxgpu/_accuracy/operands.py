@@ -77,6 +77,8 @@ def _load(path: Path) -> Matrix:
     except Exception as error:  # A damaged header can fail in any of NumPy's parsers.
         raise InputError(f"cannot read {path}: {' '.join(str(error).split())}") from None
 
+    if array.dtype == "V2":
+        raise InputError(f"{path} holds 2-byte values of no known type. Save bfloat16 as float32")
     if array.dtype.kind not in "fiu":
         raise InputError(f"{path} must hold real numbers, got {array.dtype}")
     if array.ndim != 2 or array.size == 0:

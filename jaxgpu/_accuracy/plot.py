@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from jaxgpu._accuracy.study import Measurement
 
-FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
+FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 
 
 def save(measurements: Sequence[Measurement], title: str, path: Path) -> None:
@@ -34,5 +33,5 @@ def save(measurements: Sequence[Measurement], title: str, path: Path) -> None:
             axes.set_yscale("log")
         axes.grid(alpha=0.3)
     speeds.legend()
-    figure.suptitle(title)
+    figure.suptitle(title, parse_math=False)
     figure.savefig(path, dpi=110)

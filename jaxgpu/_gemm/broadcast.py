@@ -50,13 +50,15 @@ def _run(
     a, b = (jnp.expand_dims(x, range(len(batch) + 2 - x.ndim)) for x in (a, b))
 
     # Nothing is broadcast in memory, so no gradient is summed from narrow parts. Batch axes that b
-    # lacks become more rows of a. The others stay a batch, which a single a may serve; but if a has
-    # only some of them, the rest become more columns of b.
+    # lacks become more rows of a, and those that a lacks more columns of b. But a single a can
+    # serve a batch of b as it lies, which is better unless its matrices are thin.
     rows = [axis for axis in range(len(batch)) if b.shape[axis] == 1]
     columns = [axis for axis in range(len(batch)) if a.shape[axis] == 1 != b.shape[axis]]
     stacked = [axis for axis in range(len(batch)) if axis not in rows + columns]
-    if not stacked:
+    if not stacked and ("prepared" in operands or not spec.is_thin(n)):
         stacked, columns = columns, []
+    if columns:
+        config = spec.side_by_side(config, n)
     down, across = len(batch), len(batch) + 1
 
     canonical = {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +34,7 @@ def _merge(value: jax.Array, size: int, matrices: int) -> jax.Array:
 def _batch_product(
     op: Op, operands: Arrays, mapped: Axes, results: Names, config: spec.Config
 ) -> tuple[Arrays, Axes]:
-    """Folds the mapped axis into A's rows if they share a B, and otherwise into the batch."""
+    """Folds the mapped axis into a's rows or b's columns where that pays, else into the batch."""
     size, leading = _leading(operands, mapped)
     members = {name: jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for name, v in leading.items()}
     batch, m, n = spec.product(members, config).result.shape
@@ -42,6 +43,13 @@ def _batch_product(
         a = lax.collapse(jnp.moveaxis(leading["a"], 0, 1), 1, 3)
         c = op(operands | {"a": a}, results, config)["c"]
         return {"c": c.reshape(batch, size, m, n)}, {"c": 1}
+
+    if mapped["a"] is None and "ready" not in operands and (spec.is_thin(n) or batch != 1):
+        b = leading["b"] if config.transpose_b else leading["b"].mT
+        b = lax.collapse(jnp.moveaxis(b, 0, 1), 1, 3)
+        wide = dataclasses.replace(spec.side_by_side(config, n), transpose_b=True)
+        c = op(operands | {"b": b}, results, wide)["c"]
+        return {"c": c.reshape(batch, m, size, n)}, {"c": 2}
 
     def fold(name: str, value: jax.Array) -> jax.Array:
         shared = mapped["a"] is None if name == "a" else shares_b
@@ -61,13 +69,20 @@ def _batch_prepare(
     return unfolded, dict.fromkeys(results, 0)
 
 
+def _run_product(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    call = spec.product(operands, config)
+    spec.check_sizes(config.op, call.b)
+    spec.check_sizes(config.op, call.a, is_a=True)
+    return call.run(operands)
+
+
 product = Op(
     "gemm",
     "product",
     shapes=spec.product_shapes,
     reference=reference.product,
     kernel=Kernel(
-        run=lambda operands, _, config: spec.product(operands, config).run(operands),
+        run=_run_product,
         explain=lambda operands, config, device: spec.product(operands, config).explain(device),
         workspace_bytes=lambda operands, config: spec.product(operands, config).workspace_bytes(),
     ),
@@ -132,17 +147,33 @@ def _product_transpose(
     factors = {"a": a, "b": b}
     if "ready" in given and wanted == "a":
         factors["ready"] = jnp.broadcast_to(given["ready"], b.shape[:1])
+
+    # An operand that the batch shares gets a sum over it. If the terms would be larger than the
+    # factors, the batch becomes part of K instead.
     shared = like.shape[0] != d_c.shape[0]
+    if shared and _size(like) > _size(a) + _size(b):
+        shared = False
+        factors["a"] = lax.collapse(a if t_a else a.mT, 0, 2)[None]
+        factors["b"] = lax.collapse(b.mT if t_b else b, 0, 2)[None]
+        t_a, t_b = True, False
+        if "ready" in factors:
+            factors["ready"] = factors["ready"].all(keepdims=True)
     backward = dataclasses.replace(
         config,
         precision=precision,
         transpose_a=t_a,
         transpose_b=t_b,
+        split_columns=None,
         float32_result=shared and d_c.dtype.itemsize == 2,
     )
     gradient = product(factors, results, backward)["c"]
     gradient = gradient.sum(0, keepdims=True) if shared else gradient
     return [gradient.astype(like.dtype) if name == wanted else None for name in operands]
+
+
+def _size(matrices: Any) -> int:
+    """Of one of them. A symbolic size counts as small."""
+    return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in matrices.shape[1:])
 
 
 def _prepare_jvp(

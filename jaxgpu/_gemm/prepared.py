@@ -26,19 +26,22 @@ from jaxgpu.ffi.gemm import Operand
 class Prepared:
     """A weight in the form that the kernels read. It stands in for `b` in `matmul`.
 
-    It is a pytree, made by `prepare` or `Prepared.empty`. Checkpoint `w`, not this.
+    It is a pytree, made by `prepare` or `Prepared.empty`. Checkpoint and optimize the weight,
+    not this: a change to the leaf `w` does not reach `packed`.
 
     Attributes:
         w: The weight itself, which gradients use.
         packed: Opaque bytes.
         ready: A boolean on the device. While it is false, products with this weight are NaN.
         precision: The name of the mode that it was packed for.
+        packed_from: The name of the dtype that `w` had then, which gives a cast away.
     """
 
     w: jax.Array
     packed: jax.Array = dataclasses.field(repr=False)
     ready: jax.Array
     precision: str = dataclasses.field(metadata={"static": True})
+    packed_from: str = dataclasses.field(metadata={"static": True}, repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,12 +57,13 @@ class Prepared:
     ) -> Prepared:
         """A cache that is not yet ready, for `prepare(w, cache=...)` to fill."""
         name = "Prepared.empty"
-        sizes = shape if isinstance(shape, Sequence) else [shape]
+        sizes = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
         shape = tuple(_checks.size(name, "each size in shape", n, least=0) for n in sizes)
         _check_rank(name, "shape", shape)
         mode = _precision.resolve(name, precision, default="highest")
         w = jnp.zeros(shape, _checks.requested_dtype(name, "dtype", dtype))
-        return cls(w, jnp.zeros(_packed_shape(w, mode), jnp.uint8), jnp.zeros((), bool), mode)
+        packed = jnp.zeros(_packed_shape(name, w, mode), jnp.uint8)
+        return cls(w, packed, jnp.zeros((), bool), mode, w.dtype.name)
 
     def invalidate(self, when: ArrayLike = True) -> Prepared:
         """The same cache, with `ready` cleared if `when` is true. `when` may be traced."""
@@ -90,6 +94,8 @@ def prepare(
             cannot be differentiated through a cache.
     """
     name = "prepare"
+    if isinstance(w, Prepared):
+        raise ValueError(f"{name}: w must be an array, got a Prepared. Pass its weight, w.w.")
     w = _checks.floats(name, "w", w)
     _check_rank(name, "w", w.shape)
     if cache is None:
@@ -104,10 +110,10 @@ def prepare(
 
     config = spec.Config(name, mode, _checks.implementation(name, None, w.dtype))
     if cache is None:
-        kept, (packed, ready) = w, _pack(w, config)
+        kept, packed, ready = _pack(w, config)
     else:
         kept, packed, ready = _fill(w, cache, config)
-    return Prepared(kept, packed, ready, mode)
+    return Prepared(kept, packed, ready, mode, w.dtype.name)
 
 
 def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike) -> str:
@@ -121,8 +127,9 @@ def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike)
     _check_rank(op_name, f"{name}.w", w.shape)
     packed, ready = (_checks.array(op_name, name, a) for a in (prepared.packed, prepared.ready))
     if (
-        packed.dtype != np.uint8
-        or packed.shape != _packed_shape(w, mode)
+        w.dtype.name != prepared.packed_from
+        or packed.dtype != np.uint8
+        or packed.shape != _packed_shape(op_name, w, mode)
         or ready.dtype != np.bool_
         or ready.shape != w.shape[:-2][: ready.ndim]
     ):
@@ -143,18 +150,23 @@ def _canonical_shape(w: jax.Array) -> tuple[int, ...]:
     return (1, *w.shape, 1) if w.ndim == 1 else (math.prod(w.shape[:-2]), *w.shape[-2:])
 
 
-def _packed_shape(w: jax.Array, mode: str) -> tuple[int, ...]:
+def _packed_shape(op_name: str, w: jax.Array, mode: str) -> tuple[int, ...]:
     matrices = jax.ShapeDtypeStruct(_canonical_shape(w), w.dtype)
-    return (*w.shape[:-2], Operand.of(matrices, mode, k_major=False).prepared_bytes())
+    operand = Operand.of(matrices, mode, k_major=False)
+    spec.check_sizes(op_name, operand)
+    return (*w.shape[:-2], operand.prepared_bytes())
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _pack(w: jax.Array, config: spec.Config) -> tuple[jax.Array, jax.Array]:
-    def run(w: jax.Array) -> jax.Array:
-        packed = op.prepare({"w": w.reshape(_canonical_shape(w))}, ["prepared"], config)["prepared"]
-        return packed.reshape(_packed_shape(w, config.precision))
+def _pack(w: jax.Array, config: spec.Config) -> tuple[jax.Array, ...]:
+    shape = _packed_shape(config.op, w, config.precision)
 
-    return _sharding.partitioned_by_xla(run, PartitionSpec(), w), jnp.ones((), bool)
+    def run(w: jax.Array) -> jax.Array:
+        operands = {"w": w.reshape(_canonical_shape(w))}
+        return op.prepare(operands, ["prepared"], config)["prepared"].reshape(shape)
+
+    # A copy, so that donating the result does not delete the caller's array.
+    return jnp.copy(w), _sharding.partitioned_by_xla(run, PartitionSpec(), w), jnp.ones((), bool)
 
 
 @functools.partial(jax.jit, static_argnames="config")

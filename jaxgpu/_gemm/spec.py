@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxgpu._checks import Implementation
 from jaxgpu.ffi.call import Shapes
-from jaxgpu.ffi.gemm import Operand, Product
+from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand, Product
 from jaxgpu.ffi.primitive import Avals
 
 
@@ -31,17 +31,49 @@ class Config:
     transpose_b: bool = False
     float32_result: bool = False  # For 16-bit operands.
     stages: int | None = None
+    # If b is several matrices side by side, the N of one. It decides the order of the sums.
+    split_columns: int | None = None
 
 
 def product(operands: Avals, config: Config) -> Product:
+    b = Operand.of(operands["b"], config.precision, k_major=config.transpose_b)
     return Product(
         a=Operand.of(operands["a"], config.precision, k_major=not config.transpose_a),
-        b=Operand.of(operands["b"], config.precision, k_major=config.transpose_b),
+        b=b,
+        split_columns=b.lines if config.split_columns is None else config.split_columns,
         is_prepared="prepared" in operands,
         float32_result=config.float32_result,
         stages=config.stages,
         portable=config.implementation == "portable",
     )
+
+
+def side_by_side(config: Config, n: int) -> Config:
+    """For a b that is made of several matrices, each of n columns."""
+    is_first = config.split_columns is None
+    return dataclasses.replace(config, split_columns=n) if is_first else config
+
+
+def is_thin(n: int) -> bool:
+    """Whether matrices of n columns should lie side by side, as they fill no tile alone."""
+    return not jax.export.is_symbolic_dim(n) and n < 64
+
+
+def check_sizes(op: str, operand: Operand, *, is_a: bool = False) -> None:
+    """What the kernels need beyond what the reference does."""
+    if any(
+        map(jax.export.is_symbolic_dim, [operand.depth] if is_a else [operand.depth, operand.lines])
+    ):
+        raise ValueError(
+            f"{op}: the kernels need a K and an N that are known, got {operand.depth} and "
+            f"{operand.lines}.\nIn the gradient of b, K is the number of rows of a."
+        )
+    for size in operand.matrices, operand.lines, operand.depth:
+        if not jax.export.is_symbolic_dim(size) and size > MAX_DIMENSION:
+            raise ValueError(
+                f"{op}: K, N, the batch, and all the rows that share one b must each be at most "
+                f"{MAX_DIMENSION}, got {size}."
+            )
 
 
 def weight(operands: Avals, config: Config) -> Operand:

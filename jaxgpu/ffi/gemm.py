@@ -23,6 +23,7 @@ MATMUL = "jaxgpu_matmul_v1"
 PREPARE = "jaxgpu_prepare_v1"
 
 STAGES = range(2, 7)
+MAX_DIMENSION = 2**31 - 2**16
 
 _SPLIT_MODES = ("highest", "fp16x3", "tf32x3")
 _PIECES = {"highest": "float16", "fp16x3": "float16", "fp16": "float16", "bf16": "bfloat16"}
@@ -104,6 +105,7 @@ class Product:
 
     a: Operand
     b: Operand
+    split_columns: int  # The N that decides how K is split.
     is_prepared: bool
     float32_result: bool
     stages: int | None
@@ -123,7 +125,7 @@ class Product:
         for operand in [self.a] if self.is_prepared else [self.a, self.b]:
             parts += [operand.matrices * operand.packed_bytes(), operand.survey_bytes()]
         k = self.a.depth
-        wanted = min(max(k // (8 * max(self.b.lines, 128)), 1), 64)
+        wanted = min(max(k // (8 * max(self.split_columns, 128)), 1), 64)
         splits = _ceil_div(k, _round_up(_ceil_div(k, wanted), 64))
         return _carve(*parts, 4 * self.result.size * splits if splits > 1 else 0)
 
@@ -133,6 +135,7 @@ class Product:
             "transpose_a": not self.a.k_major,
             "transpose_b": self.b.k_major,
             "float32_result": self.float32_result,
+            "split_columns": np.int64(self.split_columns),
             "stages": np.int64(self.stages or 0),
             "portable": self.portable,
         }
@@ -147,6 +150,7 @@ class Product:
             m=m,
             n=n,
             k=self.a.depth,
+            split_columns=self.split_columns,
             result_itemsize=self.result.dtype.itemsize,
             stages=self.stages or 0,
             portable=self.portable,
