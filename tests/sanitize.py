@@ -94,6 +94,7 @@ def main():
     jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
 
     for job in jobs[first::stride]:
+        print(job.func.__name__, *job.args, flush=True)
         job()
     print(f"Ran {len(jobs[first::stride])} of {len(jobs)} problems.")
 

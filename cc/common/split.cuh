@@ -2,8 +2,8 @@
 //
 //   x = high + low / 2^11,   a b ~ a.high b.high + (a.high b.low + a.low b.high) / 2^11
 //
-// The factor keeps `low` clear of the narrow type's subnormals. Each operand is off by at most
-// 2^-23 of itself, and the product that is left out is at most 2^-22 of a b.
+// The factor keeps `low` clear of the narrow type's subnormals. An operand is off by at most 2^-23
+// of itself (2^-22 in float16's last binade), and the product left out is at most 2^-22 of a b.
 #pragma once
 
 #include <cstdint>
