@@ -5,7 +5,7 @@ import concurrent.futures
 import functools
 import os
 import statistics
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -77,7 +77,7 @@ def measure(case: Case, a: np.ndarray, b: np.ndarray, profile: bool) -> tuple[li
     turns = [[clock(runs=1, run_seconds=TURN_SECONDS) for clock in clocks] for _ in range(TURNS)]
     times = [statistics.median(own) for own in zip(*turns, strict=True)]
     if min(times) < 100:  # The clock is measuring JAX's dispatch.
-        times = [sum(time for _, time in timing.kernels(*c)) for c in contenders]
+        times = [timing.on_the_device(*c) for c in contenders]
 
     rows, columns = (slice(None, None, max(n // SAMPLE, 1)) for n in case.shape[:2])
     exact = a[rows].astype(np.float64) @ b[:, columns].astype(np.float64)
@@ -104,8 +104,7 @@ def main() -> None:
 
     cases = [case for group in options.groups for case in GROUPS[group]]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        data: dict[Any, Any] = {(case.shape, case.distribution): None for case in cases}
-        data = {key: pool.submit(draw, *key) for key in data}
+        data = {key: pool.submit(draw, *key) for key in {(c.shape, c.distribution) for c in cases}}
         for key in {(case.shape, case.xla_precision, case.dtype) for case in cases}:
             pool.submit(compile_xla, *key)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 import rnn_contenders as contenders
 import timing
+from jaxgpu._accuracy.study import relative_error
 from rnn_contenders import Workload
 
 WORKLOADS = {  # cell, directions, T, B, D, H
@@ -57,9 +58,9 @@ def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -
         times["cudnn"] = timing.by_the_clock(replay, lambda _: torch.cuda.synchronize())
         outputs["cudnn"] = y.cpu()
 
-    ours = np.asarray(outputs.pop("jaxgpu"), np.float32)
+    ours = np.asarray(outputs.pop("jaxgpu"), np.float64)
     for contender, y in outputs.items():
-        difference = np.linalg.norm(np.asarray(y, np.float32) - ours) / np.linalg.norm(ours)
+        difference = relative_error(y, ours)
         if not difference < AGREEMENT:
             raise SystemExit(f"{contender} and jaxgpu differ by {difference:.1e} on {case}")
     return times

@@ -19,12 +19,14 @@ def kernels(program: jax.stages.Compiled, *args: Any) -> list[tuple[str, float]]
     return [(name, milliseconds * 1e3) for name, milliseconds in launches]
 
 
+def on_the_device(program: jax.stages.Compiled, *args: Any) -> float:
+    return sum(time for _, time in kernels(program, *args))
+
+
 def microseconds(program: jax.stages.Compiled, *args: Any) -> float:
     """By the clock, or for a quick program the sum of its kernels' times."""
     elapsed = by_the_clock(functools.partial(program, *args))
-    if elapsed >= HOST_BOUND_MICROSECONDS:
-        return elapsed
-    return sum(time for _, time in kernels(program, *args))
+    return elapsed if elapsed >= HOST_BOUND_MICROSECONDS else on_the_device(program, *args)
 
 
 def print_profile(program: jax.stages.Compiled, *args: Any) -> None:

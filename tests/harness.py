@@ -54,6 +54,10 @@ class TestCase(parameterized.TestCase):
     def uses_kernels(self):
         return ON_GPU and self.implementation != "jax"
 
+    def require_gpu_memory(self, gibibytes):
+        if jax.devices()[0].memory_stats()["bytes_limit"] < gibibytes * 2**30:
+            self.skipTest(f"needs {gibibytes} GiB of GPU memory")
+
     def assert_close(self, actual, expected, tolerance, label=""):
         """Holds each leaf to a relative Frobenius error."""
         self.assertEqual(jax.tree.structure(actual), jax.tree.structure(expected))
@@ -114,7 +118,6 @@ def register_checkers():
 def dry_run(fn, *args):
     """Runs `fn`'s CUDA program on the CPU, through the checkers. The results are garbage."""
     register_checkers()
-    jax.clear_caches()  # A test may have changed how things are lowered.
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.block_until_ready(lower_for_cuda(fn, *args).compile()(*args))
 

@@ -169,13 +169,13 @@ class Problem:
 
 
 class TestCase(harness.TestCase):
-    def check(self, problem, actual=None, expected=None, slack=1):
+    def check(self, problem, actual=None, expected=None):
         """Holds outputs and all gradients to the oracle, and their dtypes to the contract."""
         outputs, gradients = actual or problem.run(self.implementation)
         wanted_outputs, wanted_gradients = expected or problem.expected()
         for_outputs, for_gradients = problem.tolerances(self.uses_kernels)
-        self.assert_close(outputs, wanted_outputs, slack * for_outputs, f"{problem}: outputs")
-        self.assert_close(gradients, wanted_gradients, slack * for_gradients, f"{problem}: grads")
+        self.assert_close(outputs, wanted_outputs, for_outputs, f"{problem}: outputs")
+        self.assert_close(gradients, wanted_gradients, for_gradients, f"{problem}: grads")
 
         arguments, _, cotangents = problem.data
         dtypes = functools.partial(jax.tree.map, lambda a: a.dtype)

@@ -34,9 +34,8 @@ def draw(shape, dtype):
 
 def run_recurrence(problem, portable=False, tensor_cores=True):
     dtype, batch = jnp.dtype(problem.dtype), problem.batch
-    steps = (
-        9 if batch < 100 else 3
-    )  # Racecheck is slow. The third step is the first to reuse a stage.
+    # Racecheck is slow. The third step is the first to reuse a stage.
+    steps = 9 if batch < 100 else 3
     time_major = problem.hidden % 2 == 0
     tokens = (1, steps, batch) if time_major else (1, batch, steps)
     options = time_major, False, None, portable, tensor_cores

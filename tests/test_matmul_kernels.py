@@ -2,7 +2,6 @@
 
 import functools
 import re
-import unittest
 
 import jax
 import jax.numpy as jnp
@@ -75,8 +74,7 @@ class KernelTest(matmul_problem.TestCase):
             self.assert_close(product(a, b), exact(a, b), tolerance("highest"))
 
     def test_more_than_two_to_the_31_elements(self):
-        if jax.devices()[0].memory_stats()["bytes_limit"] < 50 * 2**30:
-            raise unittest.SkipTest("needs 50 GiB of GPU memory")
+        self.require_gpu_memory(50)
         rows = 2**25 + 3
         last, b = normal((2, 64), (64, 64))
 

@@ -73,6 +73,8 @@ class ProgramTest(harness.TestCase):
     def test_one_byte_less_is_refused(self, mode, k):
         a, b = normal((5, k), (k, 3))
         needed = jaxgpu.workspace_bytes(functools.partial(jaxgpu.matmul, precision=mode), a, b)
+        jax.clear_caches()  # The patch changes a lowering, which JAX remembers.
+        self.addCleanup(jax.clear_caches)
         with (
             mock.patch.object(gemm.Product, "workspace_bytes", return_value=needed - 1),
             self.assertRaisesRegex(Exception, f"must hold {needed} bytes, got {needed - 1}"),

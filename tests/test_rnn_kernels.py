@@ -1,7 +1,6 @@
 """What only a GPU can show: each tiling, repeatable bits, CUDA graphs and 64-bit offsets."""
 
 import functools
-import unittest
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +59,7 @@ class KernelTest(rnn_problem.TestCase):
     def test_more_than_two_to_the_31_elements(self):
         # The sequences have 3 * 2^30 elements, and the workspace 2^32 bytes.
         rows, hidden = 2**24, 64
-        if jax.devices()[0].memory_stats()["bytes_limit"] < 50 * 2**30:
-            raise unittest.SkipTest("needs 50 GiB of GPU memory")
+        self.require_gpu_memory(50)
         weights = jaxgpu.RNNWeights(jnp.ones((1, hidden)), jnp.eye(hidden))
 
         def last_rows(x, implementation):

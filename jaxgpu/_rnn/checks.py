@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxgpu import _checks
 from jaxgpu._rnn.spec import Config
-from jaxgpu._rnn.weights import RNNWeights
+from jaxgpu._rnn.weights import GATES_BY_FUNCTION, RNNWeights
 from jaxgpu.ffi.rnn import GATES
 
-_FUNCTIONS = {4: "lstm", 3: "gru", 1: "elman"}
+_FUNCTIONS = {gates: function for function, gates in GATES_BY_FUNCTION.items()}
 
 
 class Arguments(NamedTuple):

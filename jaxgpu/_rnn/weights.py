@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxgpu import _checks
 
-_GATES = {"lstm": 4, "gru": 3, "elman": 1}
+GATES_BY_FUNCTION = {"lstm": 4, "gru": 3, "elman": 1}
 
 
 class LSTMState(NamedTuple):
@@ -57,7 +57,7 @@ class RNNWeights(NamedTuple):
     ) -> RNNWeights:
         """Random weights, uniform on ±1/sqrt(hidden_size) as in PyTorch."""
         op = "RNNWeights.init"
-        gates = _GATES[_checks.one_of(op, "cell", cell, list(_GATES))]
+        gates = GATES_BY_FUNCTION[_checks.one_of(op, "cell", cell, list(GATES_BY_FUNCTION))]
         inputs = _checks.size(op, "input_size", input_size, least=0)
         hidden = outputs = _checks.size(op, "hidden_size", hidden_size, least=1)
         dtype = _checks.requested_dtype(op, "dtype", dtype)
@@ -103,7 +103,7 @@ class RNNWeights(NamedTuple):
         if (
             len(shape) != 2
             or not hidden
-            or shape[1] not in [g * hidden[0] for g in _GATES.values()]
+            or shape[1] not in [g * hidden[0] for g in GATES_BY_FUNCTION.values()]
         ):
             raise ValueError(f"{op}: w_hh must be [H, G*H] with G = 4, 3 or 1, got {shape}.")
 

@@ -79,7 +79,7 @@ class Operand:
         return _round_up(self.depth, 8 if self.depth < 1024 else 64)
 
     def packed_bytes(self) -> int:
-        """Of one matrix. None, if the kernels can read it where it is."""
+        """Of one matrix. Zero, if the kernels can read it where it is."""
         piece, split = jnp.dtype(_PIECES.get(self.mode, "float32")), self.mode in _SPLIT_MODES
         pitch = (self.depth if self.k_major else self.lines) * self.dtype.itemsize
         readable = pitch % _ALIGNMENT == 0 and (self.k_major or piece.itemsize == 2)
