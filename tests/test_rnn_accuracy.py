@@ -35,6 +35,10 @@ class AccuracyTest(rnn_problem.TestCase):
     def test_wider_than_the_resident_kernel(self, cell, dtype, hidden):
         self.check(Problem(cell, dtype, 5, 18, 9, hidden, **EVERYTHING))
 
+    @parameterized.parameters(("lstm", "float16"), ("gru", "float32"))
+    def test_large_enough_for_xla_to_form_the_gradients(self, cell, dtype):
+        self.check(Problem(cell, dtype, 12, 1200, 24, 100, pair=True, **EVERYTHING))
+
     @parameterized.parameters(("lstm", "highest"), ("gru", "ieee"), ("relu", "highest"))
     def test_float32_accuracy_on_request(self, cell, precision):
         self.check(Problem(cell, hidden=45, batch=18, precision=precision, **EVERYTHING))

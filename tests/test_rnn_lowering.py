@@ -13,6 +13,7 @@ import jaxgpu
 import rnn_tilings
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import custom_call
+from jaxgpu.ffi.gemm import MATMUL
 from jaxgpu.ffi.rnn import BACKWARD, FORWARD
 from rnn_problem import CELLS, DTYPES, EVERYTHING, Problem
 
@@ -20,7 +21,8 @@ PROBLEM = Problem("lstm", "float16", pair=True, **EVERYTHING)
 
 
 def launches(fn, *args):
-    return {target: len(lines) for target, lines in harness.custom_calls(fn, *args).items()}
+    calls = harness.custom_calls(fn, *args)
+    return {target: len(lines) for target, lines in calls.items() if target != MATMUL}
 
 
 @harness.needs_extension
@@ -64,7 +66,15 @@ class ProgramTest(harness.TestCase):
         text = harness.lower_for_cuda(problem.train, *problem.data).as_text()
         self.assertEqual(re.findall(r"tensor_cores = (\w+)", text), [str(tensor_cores).lower()] * 2)
         products = [line for line in text.splitlines() if "dot_general" in line]
-        self.assertEqual(["HIGHEST" in line for line in products], [not tensor_cores] * 4)
+        expected = [False] if tensor_cores else [True] * 4
+        self.assertEqual(["HIGHEST" in line for line in products], expected)
+
+    @parameterized.parameters((5, 3), (50_000, 0))
+    def test_only_small_layers_take_our_products(self, batch, products):
+        weights = Problem("gru").data[0]["weights"]
+        train = jax.grad(lambda x, w: jaxgpu.gru(x, w)[0].sum(), (0, 1))
+        calls = harness.custom_calls(train, jax.ShapeDtypeStruct((batch, 9, 7), "f4"), weights)
+        self.assertLen(calls.get(MATMUL, []), products)
 
     def test_export_with_symbolic_sizes(self):
         weights = Problem("gru").data[0]["weights"]
@@ -104,10 +114,10 @@ class MemoryTest(harness.TestCase):
 
     @harness.needs_extension
     def test_workspace_is_what_the_program_asks_for(self):
-        (line,) = harness.custom_calls(PROBLEM.train, *PROBLEM.data)[FORWARD]
-        self.assertEndsWith(
-            line, f"tensor<{jaxgpu.workspace_bytes(PROBLEM.train, *PROBLEM.data)}xui8>)"
-        )
+        for problem in PROBLEM, PROBLEM.but(dtype="float32"):
+            text = harness.lower_for_cuda(problem.train, *problem.data).as_text()
+            largest = max(map(int, re.findall(r"tensor<(\d+)xui8>\)$", text, re.MULTILINE)))
+            self.assertEqual(jaxgpu.workspace_bytes(problem.train, *problem.data), largest)
 
     def test_sizes_are_64_bit(self):
         specs = self.specs(batch=2**25, hidden=64)

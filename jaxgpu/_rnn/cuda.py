@@ -1,4 +1,4 @@
-"""The recurrent op on CUDA: XLA's matrix products around one custom call a pass."""
+"""The recurrent op on CUDA: matrix products around one custom call a pass."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from jaxgpu import _precision
-from jaxgpu._rnn import spec
+from jaxgpu._rnn import products, spec
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals, Kernel, Names
 from jaxgpu.ffi.rnn import Recurrence
@@ -47,7 +46,7 @@ def _forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
         )
     rnn = _recurrence(operands, config)
     w_ih, w_hh = _kernel_weights(rnn, operands)
-    inputs = {"projection": _product(rnn, "nijd,ndrgh->nijrgh", operands["x"], w_ih), "w_hh": w_hh}
+    inputs = {"projection": products.project(rnn, operands["x"], w_ih), "w_hh": w_hh}
     inputs |= _present(operands, *_MASKS)
     for name, value in _present(operands, "bias", *_states("initial_", "reset_")).items():
         inputs[name] = _pad(rnn, value, -1)
@@ -72,20 +71,16 @@ def _backward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
         d_reset=any(name in results for name in _states("d_reset_")),
     )
 
-    # XLA drops whichever of these products is not wanted.
     d_projection = outputs.pop("d_projection")
     d_recurrent = outputs.pop("d_recurrent", d_projection)
     x = _zero_padding(operands, config)
-    summed = functools.partial(_product, rnn, dtype=jnp.float32)
-    outputs["d_w_ih"] = summed("nijd,nijrgh->ndrgh", x, d_projection)
-    outputs["d_w_hh"] = summed("nijrp,nijrgh->nrpgh", operands["h_before"], d_recurrent)[
-        :, :, : rnn.hidden
-    ]
+    outputs |= products.gradients(rnn, x, w_ih, operands["h_before"], d_projection, d_recurrent)
+    outputs["d_w_hh"] = outputs["d_w_hh"][:, :, : rnn.hidden]
     if "d_bias" in outputs:
         outputs["d_bias"] = outputs["d_bias"].sum(axis=2)
 
-    gradients = {name: value[..., : rnn.hidden] for name, value in outputs.items()}
-    gradients["d_x"] = _product(rnn, "nijrgh,ndrgh->nijd", d_projection, w_ih)
+    gradients = {"d_x": outputs.pop("d_x")}
+    gradients |= {name: value[..., : rnn.hidden] for name, value in outputs.items()}
     for name in "w_ih", "w_hh":
         gradients[f"d_{name}"] = gradients[f"d_{name}"].astype(operands[name].dtype)
     return gradients
@@ -121,14 +116,6 @@ def _zero_padding(operands: Arrays, config: spec.Config) -> jax.Array:
     return jnp.where(time < jnp.expand_dims(operands["lengths"], (time_axis, 3)), x, 0)
 
 
-def _product(
-    rnn: Recurrence, subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None
-) -> jax.Array:
-    """Sums are float32 whatever the result's dtype, which is the operands' by default."""
-    precision = lax.Precision.DEFAULT if rnn.tensor_cores else lax.Precision.HIGHEST
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
-
-
 def _explain(operands: Avals, config: spec.Config, device: Device, *, backward: bool) -> str:
     if "w_hr" in operands:
         return 'no kernel for a projection; pass implementation="jax"'
@@ -139,6 +126,11 @@ def _workspace_bytes(operands: Avals, config: spec.Config) -> int:
     return _recurrence(operands, config).workspace_bytes()
 
 
+def _backward_workspace_bytes(operands: Avals, config: spec.Config) -> int:
+    features = operands["x"].shape[-1]
+    return products.gradients_workspace_bytes(_recurrence(operands, config), features)
+
+
 def _residuals(operands: Avals, config: spec.Config) -> Shapes:
     return _recurrence(operands, config).residuals()
 
@@ -146,4 +138,4 @@ def _residuals(operands: Avals, config: spec.Config) -> Shapes:
 FORWARD = Kernel(
     _forward, functools.partial(_explain, backward=False), _workspace_bytes, _residuals
 )
-BACKWARD = Kernel(_backward, functools.partial(_explain, backward=True))
+BACKWARD = Kernel(_backward, functools.partial(_explain, backward=True), _backward_workspace_bytes)

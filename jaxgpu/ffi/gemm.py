@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import Arrays, custom_call
+from jaxgpu.ffi.sizes import ALIGNMENT, carve, ceil_div, round_up
 
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
@@ -28,23 +29,7 @@ MAX_DIMENSION = 2**31 - 2**16
 _SPLIT_MODES = ("highest", "fp16x3", "tf32x3")
 _PIECES = {"highest": "float16", "fp16x3": "float16", "fp16": "float16", "bf16": "bfloat16"}
 _OWN_MODES = {"float16": "fp16", "bfloat16": "bf16"}
-_ALIGNMENT = _SEAL_BYTES = 16
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _round_up(a: int, b: int) -> int:
-    return _ceil_div(a, b) * b
-
-
-def _carve(*parts: int) -> int:
-    """The bytes that hold these parts in order, each aligned."""
-    total = 0
-    for part in filter(None, parts):
-        total = _round_up(total, _ALIGNMENT) + part
-    return total
+_SEAL_BYTES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +50,12 @@ class Operand:
         return cls(precision, np.dtype(array.dtype), matrices, lines, depth, k_major)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrices, *(
+            (self.lines, self.depth) if self.k_major else (self.depth, self.lines)
+        )
+
+    @property
     def mode(self) -> str:
         """What the handler is told: 16-bit operands are multiplied as they are."""
         return _OWN_MODES.get(self.dtype.name, self.precision)
@@ -76,17 +67,17 @@ class Operand:
 
     @property
     def _packed_depth(self) -> int:
-        return _round_up(self.depth, 8 if self.depth < 1024 else 64)
+        return round_up(self.depth, 8 if self.depth < 1024 else 64)
 
     def packed_bytes(self) -> int:
         """Of one matrix. Zero, if the kernels can read it where it is."""
         piece, split = jnp.dtype(_PIECES.get(self.mode, "float32")), self.mode in _SPLIT_MODES
         pitch = (self.depth if self.k_major else self.lines) * self.dtype.itemsize
-        readable = pitch % _ALIGNMENT == 0 and (self.k_major or piece.itemsize == 2)
+        readable = pitch % ALIGNMENT == 0 and (self.k_major or piece.itemsize == 2)
         if self.by_fma or (readable and self.dtype == piece and not split):
             return 0
         plane = self.lines * self._packed_depth * piece.itemsize
-        return 2 * plane + _round_up(4 * self.lines, _ALIGNMENT) if split else plane
+        return 2 * plane + round_up(4 * self.lines, ALIGNMENT) if split else plane
 
     def prepared_bytes(self) -> int:
         """Of one matrix."""
@@ -96,7 +87,7 @@ class Operand:
     def survey_bytes(self) -> int:
         if self.by_fma or self.mode not in _SPLIT_MODES:
             return 0
-        return 4 * self.matrices * self.lines * min(_ceil_div(self.depth, 256), 32)
+        return 4 * self.matrices * self.lines * min(ceil_div(self.depth, 256), 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,8 +117,8 @@ class Product:
             parts += [operand.matrices * operand.packed_bytes(), operand.survey_bytes()]
         k = self.a.depth
         wanted = min(max(k // (8 * max(self.split_columns, 128)), 1), 64)
-        splits = _ceil_div(k, _round_up(_ceil_div(k, wanted), 64))
-        return _carve(*parts, 4 * self.result.size * splits if splits > 1 else 0)
+        splits = ceil_div(k, round_up(ceil_div(k, wanted), 64))
+        return carve(*parts, 4 * self.result.size * splits if splits > 1 else 0)
 
     def run(self, operands: Arrays) -> Arrays:
         attributes = {

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import Arrays, Shapes, custom_call
+from jaxgpu.ffi.sizes import round_up
 
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
@@ -54,7 +55,7 @@ class Recurrence:
     @property
     def pitch(self) -> int:
         """H as the buffers hold it."""
-        return -(-self.hidden // _UNIT_ALIGNMENT) * _UNIT_ALIGNMENT
+        return round_up(self.hidden, _UNIT_ALIGNMENT)
 
     def workspace_bytes(self) -> int:
         """The stepwise forward kernel keeps two copies of h. No other kernel needs any."""
