@@ -1,8 +1,10 @@
 """What every test file shares: a strict base class, the GPU skips, and error measures."""
 
 import functools
+import inspect
 import os
 import re
+import subprocess
 import sys
 import unittest
 from pathlib import Path
@@ -42,6 +44,35 @@ def needs_extension(test):
     return test
 
 
+def needs_gpu_memory(gibibytes):
+    """Runs a test in a process of its own, one at a time, since JAX never gives memory back."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def alone(self):
+            if jax.devices()[0].memory_stats()["bytes_limit"] < gibibytes * 2**30:
+                self.skipTest(f"needs {gibibytes} GiB of GPU memory")
+            if os.environ.get("JAXGPU_TEST_IS_ALONE"):
+                return test(self)
+            import fcntl
+
+            command = (
+                sys.executable,
+                inspect.getfile(test),
+                f"{type(self).__name__}.{test.__name__}",
+            )
+            with open(__file__) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                env = os.environ | {"JAXGPU_TEST_IS_ALONE": "1"}
+                done = subprocess.run(command, env=env, capture_output=True, text=True)
+            self.assertEqual(done.returncode, 0, done.stderr[-4000:])
+            self.assertRegex(done.stderr, r"Ran 1 test.*\n\nOK\n")
+
+        return needs_gpu(alone)
+
+    return decorate
+
+
 class TestCase(parameterized.TestCase):
     implementation = None
 
@@ -53,10 +84,6 @@ class TestCase(parameterized.TestCase):
     @property
     def uses_kernels(self):
         return ON_GPU and self.implementation != "jax"
-
-    def require_gpu_memory(self, gibibytes):
-        if jax.devices()[0].memory_stats()["bytes_limit"] < gibibytes * 2**30:
-            self.skipTest(f"needs {gibibytes} GiB of GPU memory")
 
     def assert_close(self, actual, expected, tolerance, label=""):
         """Holds each leaf to a relative Frobenius error."""

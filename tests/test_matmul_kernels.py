@@ -73,8 +73,8 @@ class KernelTest(matmul_problem.TestCase):
             a, b = normal((300, 2200), (2200, 100), seed=seed)
             self.assert_close(product(a, b), exact(a, b), tolerance("highest"))
 
+    @harness.needs_gpu_memory(50)
     def test_more_than_two_to_the_31_elements(self):
-        self.require_gpu_memory(50)
         rows = 2**25 + 3
         last, b = normal((2, 64), (64, 64))
 

@@ -56,10 +56,10 @@ class KernelTest(rnn_problem.TestCase):
             fresh = problem.but(seed=seed)
             self.check(fresh, train(*fresh.data))
 
+    @harness.needs_gpu_memory(50)
     def test_more_than_two_to_the_31_elements(self):
         # The sequences have 3 * 2^30 elements, and the workspace 2^32 bytes.
         rows, hidden = 2**24, 64
-        self.require_gpu_memory(50)
         weights = jaxgpu.RNNWeights(jnp.ones((1, hidden)), jnp.eye(hidden))
 
         def last_rows(x, implementation):
