@@ -14,28 +14,16 @@ from jax.interpreters import ad
 
 from jaxgpu._gemm import reference, spec
 from jaxgpu.ffi import gemm
+from jaxgpu.ffi.batching import mapped_first, merge
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.primitive import Axes, Kernel, Names, Op, named
-
-
-def _leading(operands: Arrays, mapped: Axes) -> tuple[int, Arrays]:
-    """The size of the mapped axis, and the operands with it first, or an axis of 1 in its place."""
-    size = next(operands[name].shape[axis] for name, axis in mapped.items() if axis is not None)
-    return size, {
-        name: operands[name][None] if axis is None else jnp.moveaxis(operands[name], axis, 0)
-        for name, axis in mapped.items()
-    }
-
-
-def _merge(value: jax.Array, size: int, matrices: int) -> jax.Array:
-    return lax.collapse(jnp.broadcast_to(value, (size, matrices, *value.shape[2:])), 0, 2)
 
 
 def _batch_product(
     op: Op, operands: Arrays, mapped: Axes, results: Names, config: spec.Config
 ) -> tuple[Arrays, Axes]:
     """Folds the mapped axis into a's rows or b's columns where that pays, else into the batch."""
-    size, leading = _leading(operands, mapped)
+    size, leading = mapped_first(operands, mapped)
     members = {name: jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for name, v in leading.items()}
     batch, m, n = spec.product(members, config).result.shape
     shares_b = all(axis is None for name, axis in mapped.items() if name != "a")
@@ -53,7 +41,7 @@ def _batch_product(
 
     def fold(name: str, value: jax.Array) -> jax.Array:
         shared = mapped["a"] is None if name == "a" else shares_b
-        return value[0] if shared and value.shape[1] == 1 else _merge(value, size, batch)
+        return value[0] if shared and value.shape[1] == 1 else merge(value, size, batch)
 
     c = op({name: fold(name, value) for name, value in leading.items()}, results, config)["c"]
     return {"c": c.reshape(size, batch, m, n)}, {"c": 0}
@@ -62,9 +50,9 @@ def _batch_product(
 def _batch_prepare(
     op: Op, operands: Arrays, mapped: Axes, results: Names, config: spec.Config
 ) -> tuple[Arrays, Axes]:
-    size, leading = _leading(operands, mapped)
+    size, leading = mapped_first(operands, mapped)
     matrices = leading["w"].shape[1]
-    outputs = op({name: _merge(v, size, matrices) for name, v in leading.items()}, results, config)
+    outputs = op({name: merge(v, size, matrices) for name, v in leading.items()}, results, config)
     unfolded = {name: v.reshape(size, matrices, *v.shape[1:]) for name, v in outputs.items()}
     return unfolded, dict.fromkeys(results, 0)
 
