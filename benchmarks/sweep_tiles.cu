@@ -3,12 +3,14 @@
 //
 // Reads lines of "mode M N K layouts" (say "highest 4096 4096 4096 nn"), and writes CSV. A "t" in
 // the layouts transposes that operand. Mode "fp16" has float16 operands; the others have float32.
+// A number in place of the layouts asks for a padded 3 x 3 convolution on images of that side.
 #include <cstdio>
 #include <iostream>
 #include <map>
 #include <string>
 
 #include "common/packed.cuh"
+#include "gemm/layout.h"
 #include "gemm/pipeline.h"
 #include "sweep.cuh"
 
@@ -28,16 +30,26 @@ Status sweep(const std::string& label, Mode mode, int m, int n, int k, const std
   JAXGPU_TRY(bench.allocate(size, 1, &c, &want));
   JAXGPU_TRY(bench.allocate(scratch_floats, 1, &scratch));
 
-  const Product product = {mode,
-                           1,
-                           Operand::dense(a, type, 1, m, k, layouts[0] == 'n'),
-                           Operand::dense(b, type, 1, n, k, layouts[1] == 't'),
-                           {},
-                           {},
-                           c,
-                           type};
+  Product product = {mode,
+                     1,
+                     Operand::dense(a, type, 1, m, k, layouts[0] == 'n'),
+                     Operand::dense(b, type, 1, n, k, layouts[1] == 't'),
+                     {},
+                     {},
+                     c,
+                     type};
+  int splits = wanted_splits(mode, n, k);
+  if (const int side = std::atoi(layouts.c_str()); side > 0) {
+    if (m % (side * side) || k % 9) return invalid_argument("cannot sweep ", label);
+    const Sweep axis = {side, side, 3, 1, 1, 1};
+    product.gathers = true;
+    product.patches = Patches(m / (side * side), axis, axis, k / 9);
+    product.a = Operand::images(a, type, 1, product.patches);
+    product.b = Operand::dense(b, type, 1, n, k, false);
+    splits = 1;
+  }
   Workspace workspace(scratch, scratch_floats * sizeof(float));
-  const Pipeline pipeline(product, nullptr, n, workspace);
+  const Pipeline pipeline(product, nullptr, splits, workspace);
   JAXGPU_TRY(workspace.check());
   const Product& packed = pipeline.packed();
 
@@ -45,7 +57,7 @@ Status sweep(const std::string& label, Mode mode, int m, int n, int k, const std
   const double best = cycles(packed, chosen.schedule, device);
   std::vector<Plan> plans = {{Kernel::kFma, {}}, plan(packed, {true}, device)};
   for (const Schedule& schedule : wgmma_schedules(packed, {}, device)) {
-    if (cycles(packed, schedule, device) < 1.4 * best) plans.push_back({Kernel::kWgmma, schedule});
+    if (cycles(packed, schedule, device) < 1.9 * best) plans.push_back({Kernel::kWgmma, schedule});
   }
 
   for (const auto& [kernel, schedule] : plans) {
@@ -66,7 +78,13 @@ Status sweep(const std::string& label, Mode mode, int m, int n, int k, const std
       std::puts(kernel == Kernel::kFma ? "fma,,,," : "mma,,,,");
       continue;
     }
-    const auto alone = [&, s = schedule] { return run_wgmma(packed, s, device, nullptr); };
+    Product q = packed;
+    const auto multiply = packed.gathers ? run_gathering_wgmma : run_wgmma;
+    const auto alone = [&, s = schedule] { return multiply(q, s, device, nullptr); };
+    for (q.knob = 3; q.knob > 0; --q.knob) {
+      JAXGPU_TRY(Bench::time(alone, repeats, &kernel_micros));
+      std::printf("k%d=%.1f,", q.knob, kernel_micros);
+    }
     JAXGPU_TRY(Bench::time(alone, repeats, &kernel_micros));
     std::printf("%dx%d,%d,%d,%.1f,%.3f\n", kTiles[schedule.tile].rows,
                 kTiles[schedule.tile].columns, schedule.cluster, schedule.stages, kernel_micros,
@@ -88,7 +106,7 @@ Status sweep_all() {
   std::string name, layouts;
   for (int m, n, k; std::cin >> name >> m >> n >> k >> layouts;) {
     const std::string label = concat(name, ',', m, ',', n, ',', k, ',', layouts);
-    if (!modes.count(name) || std::min(m, n) < 1 || k < 128 || layouts.size() != 2) {
+    if (!modes.count(name) || std::min(m, n) < 1 || k < 128) {
       return invalid_argument("cannot sweep ", label);
     }
     const auto run = name == "fp16" ? sweep<float16> : sweep<float>;

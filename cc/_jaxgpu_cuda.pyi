@@ -75,8 +75,9 @@ def plan_gemm(
     m: int,
     n: int,
     k: int,
-    split_columns: int,
+    splits: int,
     result_itemsize: int,
     stages: int,
     portable: bool,
+    gathers: bool,
 ) -> GemmPlan: ...

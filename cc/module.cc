@@ -8,9 +8,10 @@
 #include <stdexcept>
 
 #include "common/device.h"
+#include "conv/handler.h"
+#include "gemm/arguments.h"
 #include "gemm/handler.h"
-#include "gemm/layout.h"
-#include "gemm/planner.h"
+#include "gemm/pipeline.h"
 #include "rnn/handler.h"
 #include "rnn/planner.h"
 
@@ -22,7 +23,7 @@ using namespace nb::literals;
 
 nb::dict handlers(XLA_FFI_Handler* Target::* which) {
   nb::dict table;
-  for (const auto& family : {gemm::targets(), rnn::targets()}) {
+  for (const auto& family : {conv::targets(), gemm::targets(), rnn::targets()}) {
     for (const Target& target : family) {
       table[target.name] = nb::capsule(reinterpret_cast<void*>(target.*which));
     }
@@ -88,21 +89,22 @@ void bind_gemm_planner(nb::module_& module) {
 
   module.def(
       "plan_gemm",
-      [](const Device& device, std::string_view mode, int batch, int m, int n, int k,
-         int split_columns, int result_itemsize, int stages, bool portable) {
+      [](const Device& device, std::string_view mode, int batch, int m, int n, int k, int splits,
+         int result_itemsize, int stages, bool portable, bool gathers) {
         const auto known = parse_mode(mode);
         if (!known) throw std::invalid_argument(concat("unknown mode ", mode));
         Product p = {};
-        p.mode = effective_mode(*known, k);
+        p.mode = *known;
         p.batch = batch;
         p.a = Operand::dense(nullptr, DType::kFloat32, batch, m, k, true);
         p.b = Operand::dense(nullptr, DType::kFloat32, batch, n, k, true);
-        p.splits = splits_for(p.mode, split_columns, k);
-        p.c_type = result_itemsize == 4 || p.splits.count > 1 ? DType::kFloat32 : DType::kFloat16;
-        return plan(p, {portable, stages}, device);
+        p.c_type = result_itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
+        p.gathers = gathers;
+        Workspace none;
+        return plan(Pipeline(p, nullptr, splits, none).packed(), {portable, stages}, device);
       },
-      "device"_a, nb::kw_only(), "mode"_a, "batch"_a, "m"_a, "n"_a, "k"_a, "split_columns"_a,
-      "result_itemsize"_a, "stages"_a, "portable"_a);
+      "device"_a, nb::kw_only(), "mode"_a, "batch"_a, "m"_a, "n"_a, "k"_a, "splits"_a,
+      "result_itemsize"_a, "stages"_a, "portable"_a, "gathers"_a);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 """CUDA kernels for JAX, with the same maths in plain JAX on every other back end."""
 
+from jaxgpu._conv.api import conv2d
 from jaxgpu._gemm.api import matmul
 from jaxgpu._gemm.prepared import Prepared, prepare
 from jaxgpu._inspect import explain, residual_bytes, workspace_bytes
@@ -12,6 +13,7 @@ __all__ = [
     "LSTMState",
     "Prepared",
     "RNNWeights",
+    "conv2d",
     "elman",
     "elman_step",
     "explain",

@@ -91,6 +91,18 @@ def floats(op: str, name: str, value: object) -> jax.Array:
     return jnp.asarray(converted)
 
 
+def promoted(
+    op: str, a: jax.Array, b: jax.Array, preferred_element_type: object
+) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """The dtype in which two operands are multiplied, and that of the result."""
+    dtype = jnp.result_type(a, b)
+    if preferred_element_type is None:
+        return dtype, dtype
+    asked = requested_dtype(op, "preferred_element_type", preferred_element_type)
+    result = np.dtype(jax.dtypes.canonicalize_dtype(asked))
+    return result if result == np.float64 else dtype, result
+
+
 def shape(
     op: str,
     name: str,

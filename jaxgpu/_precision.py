@@ -58,3 +58,11 @@ def resolve(op: str, precision: PrecisionLike, default: str) -> str:
             f"a lax.DotAlgorithmPreset of at most 32 bits, got {precision!r}."
         )
     return mode
+
+
+def of_gradients(mode: str, *, widened: bool) -> str:
+    """The mode of a backward product. `widened` is for 16-bit operands with a float32 result.
+
+    float16 lacks the range of a float32 cotangent. TF32 has it, and holds either 16-bit type.
+    """
+    return "tf32" if widened or mode == "fp16" else mode

@@ -35,6 +35,17 @@ def spec_of(operand: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(operand).sharding.spec)
 
 
+def without_repeats(spec: list[Any]) -> list[Any]:
+    """Leaves an axis whole if an earlier one has any of its mesh axes."""
+    taken: set[Any] = set()
+    kept = []
+    for entry in spec:
+        names = set(jax.tree.leaves(entry))
+        kept.append(None if names & taken else entry)
+        taken |= names
+    return kept
+
+
 def partitioned_by_xla(fn: Callable[..., T], result_specs: Any, *args: Any) -> T:
     """`fn(*args)`. On a mesh with explicit axes, XLA partitions it and gives `result_specs`."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]

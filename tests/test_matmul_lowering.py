@@ -56,8 +56,8 @@ class ProgramTest(harness.TestCase):
     def test_a_cache_is_filled_without_control_flow(self):
         (w,) = normal((64, 48))
         fill, cache = lambda p: jaxgpu.prepare(w, cache=p), jaxgpu.Prepared.empty(w.shape, w.dtype)
-        (line,) = harness.custom_calls(fill, cache)[gemm.PREPARE]
-        self.assertEqual(line.count("output_operand_alias<"), 2)
+        lines = harness.custom_calls(fill, cache)[gemm.PREPARE]
+        self.assertEqual([line.count("output_operand_alias<") for line in lines], [1, 1])
         self.assertNotRegex(harness.lower_for_cuda(fill, cache).as_text(), r"stablehlo\.(case|if)")
 
     @parameterized.parameters(*KINDS)
@@ -108,7 +108,13 @@ class PlannerTest(harness.TestCase):
     def plan(self, device=harness.H100, **changes):
         extension = loader.extension()
         problem = {"mode": "highest", "batch": 1, "m": 4096, "n": 4096, "k": 4096}
-        problem |= {"split_columns": 4096, "result_itemsize": 4, "stages": 0, "portable": False}
+        problem |= {
+            "splits": 1,
+            "result_itemsize": 4,
+            "stages": 0,
+            "portable": False,
+            "gathers": False,
+        }
         return extension.plan_gemm(extension.Device(*device), **problem | changes)
 
     @parameterized.parameters(*(mode for mode in MODES if mode != "ieee"))

@@ -7,11 +7,33 @@
 
 namespace jaxgpu::sm80 {
 
-// Copies 16 bytes, or writes 16 zeros and reads nothing.
+// Copies 4, 8 or 16 bytes, or writes as many zeros and reads nothing. Only 16 can bypass L1.
+template <int kBytes = 16, bool kThroughL1 = (kBytes < 16)>
 __device__ __forceinline__ void copy_or_zero(bool inside, uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(inside ? 16 : 0)
-               : "memory");
+  static constexpr char kCache[] = {'c', kThroughL1 ? 'a' : 'g', 0};
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.%4.shared.global [%0], [%1], %3, p; }" ::"r"(
+          to),
+      "l"(from), "r"(int{inside}), "n"(kBytes), "C"(kCache)
+      : "memory");
+}
+
+// Two bytes, which cp.async cannot move.
+__device__ __forceinline__ uint32_t load_half_or_zero(bool inside, const void* from) {
+  uint32_t value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u16 %0, [%2]; }"
+               : "+r"(value)
+               : "r"(int{inside}), "l"(from));
+  return value;
+}
+
+// One of the barrier's arrivals, made when this thread's copies so far have landed.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_all_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

@@ -43,6 +43,7 @@ class ExponentRange {
   }
 
   __device__ void include(ExponentRange other) { word_ = __vmaxu2(word_, other.word_); }
+  __device__ bool empty() const { return word_ == 0; }
   __device__ int greatest() const { return word_ & 0xff; }
   __device__ int least() const { return 0xff - (word_ >> 16); }
 
@@ -60,7 +61,8 @@ class LineScale {
     const int root = scaled ? (max(range.greatest(), 1) - kBias - 13) >> 1 : 0;
     const bool wide = range.least() == 0 || range.least() - kBias - 2 * root < -14;
     const bool huge = range.greatest() >= kBias + 48;
-    word_ = (root + kBias) << 23 | (scaled && wide ? kWide : 0) | (huge ? kHuge : 0);
+    word_ = (root + kBias) << 23 | (scaled && wide ? kWide : 0) | (huge ? kHuge : 0) |
+            (range.empty() ? kZero : 0);
   }
 
   __device__ float root() const { return __uint_as_float(word_ & kExponent); }
@@ -72,10 +74,12 @@ class LineScale {
   __device__ bool wide() const { return word_ & kWide; }
   // There is an inf or a NaN, or a value so large that a piece or a partial sum may overflow.
   __device__ bool huge() const { return word_ & kHuge; }
+  // Every value is zero, so a finite result is exact.
+  __device__ bool zero() const { return word_ & kZero; }
 
  private:
   static constexpr int kBias = 127;
-  static constexpr uint32_t kExponent = 0xffu << 23, kWide = 1, kHuge = 2;
+  static constexpr uint32_t kExponent = 0xffu << 23, kWide = 1, kHuge = 2, kZero = 4;
   uint32_t word_;
 };
 

@@ -7,13 +7,13 @@
 namespace jaxgpu::gemm {
 namespace {
 
-template <class T>
+template <class T, bool kGathers>
 __global__ void __launch_bounds__(FmaTile::kThreads, 2)
     fma_kernel(const __grid_constant__ Product p) {
   __shared__ FmaTile::Shared shared;
   const FmaTile tile(p);
   float sums[FmaTile::kOwn][FmaTile::kOwn] = {};
-  tile.multiply<T>(shared, sums);
+  tile.multiply<T, kGathers>(shared, sums);
 
   const bool ready = p.ready.holds(p.b.index(tile.batch));
 #pragma unroll
@@ -35,7 +35,9 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
 Status run_fma(const Product& product, cudaStream_t stream) {
   return with_type(product.a.type, [&](auto element) {
     const Grid grid = {FmaTile::count(product), FmaTile::kThreads};
-    return launch(fma_kernel<decltype(element)>, grid, stream, product);
+    using T = decltype(element);
+    return launch(product.gathers ? fma_kernel<T, true> : fma_kernel<T, false>, grid, stream,
+                  product);
   });
 }
 

@@ -1,4 +1,4 @@
-// A 128 x 128 tile of C by float32 FMA, from dense operands of either layout and any alignment.
+// A 128 x 128 tile of C by float32 FMA, from dense operands of either layout, or from images.
 // Each result is one chain of FMAs in the order of k, padded with zeros to a multiple of kStep.
 #pragma once
 
@@ -15,15 +15,17 @@ class FmaTile {
   using Panel = float[kStep][kSide + 4];
   struct alignas(16) Shared {
     Panel a[2], b[2];
+    Patches::Place origins[kSide];
   };
 
   static int64_t count(const Product& p) {
-    return p.batch * ceil_div(p.m(), kSide) * ceil_div(p.n(), kSide);
+    return int64_t{p.batch} * p.splits.count * ceil_div(p.m(), kSide) * ceil_div(p.n(), kSide);
   }
 
   __device__ explicit FmaTile(const Product& product) : p_(product) {
     const uint32_t across = ceil_div(p_.n(), kSide), down = ceil_div(p_.m(), kSide);
-    batch = blockIdx.x / across / down;
+    slab_ = blockIdx.x / across / down;
+    batch = slab_ / p_.splits.count;
     first_row = blockIdx.x / across % down * kSide;
     first_column = blockIdx.x % across * kSide;
   }
@@ -36,17 +38,26 @@ class FmaTile {
     return first_row + row < p_.m() && first_column + column < p_.n();
   }
   __device__ int64_t offset(int row, int column) const {
-    return (int64_t{batch} * p_.m() + first_row + row) * p_.n() + first_column + column;
+    return (int64_t{slab_} * p_.m() + first_row + row) * p_.n() + first_column + column;
   }
 
   // Collective.
-  template <class T>
+  template <class T, bool kGathers>
   __device__ void multiply(Shared& shared, float (&sums)[kOwn][kOwn]) const {
-    Loader<T> a(p_.a, batch, first_row), b(p_.b, batch, first_column);
+    const int first_k = slab_ % p_.splits.count * p_.splits.depth;
+    const int depth = min(p_.splits.depth, p_.k() - first_k);
+    auto a = [&] {
+      if constexpr (kGathers) {
+        return PatchLoader<T>(p_, batch, first_row, first_k, shared.origins);
+      } else {
+        return Loader<T>(p_.a, batch, first_row, first_k);
+      }
+    }();
+    Loader<T> b(p_.b, batch, first_column, first_k);
     a.fetch();
     b.fetch();
     // Two buffers are enough: nobody passes step s + 1's barrier before all have read step s.
-    for (int k = 0, buffer = 0; k < p_.k(); k += kStep, buffer ^= 1) {
+    for (int k = 0, buffer = 0; k < depth; k += kStep, buffer ^= 1) {
       a.store(shared.a[buffer]);
       b.store(shared.b[buffer]);
       __syncthreads();
@@ -72,20 +83,22 @@ class FmaTile {
   int batch, first_row, first_column;
 
  private:
+  static constexpr int kLineStep = kThreads / kStep, kLoads = kSide / kLineStep;
+
   // Carries one operand from global memory to a panel, a step at a time, by way of registers.
   template <class T>
   class Loader {
-    static constexpr int kLineStep = kThreads / kStep, kLoads = kSide / kLineStep;
-
    public:
     // A thread takes one k of every 16th line. Its neighbours take what is next in memory.
-    __device__ Loader(const Operand& operand, int batch, int first_line) : operand_(operand) {
+    __device__ Loader(const Operand& operand, int batch, int first_line, int first_k)
+        : operand_(operand) {
       const int near = threadIdx.x % 16, far = threadIdx.x / 16;
       const int line = operand.k_major ? far : near, k = operand.k_major ? near : far;
       place_ = k * (kSide + 4) + line;
       lines_left_ = operand.lines - first_line - line;
-      depth_left_ = operand.depth - k;
-      source_ = operand.matrix(batch) + (first_line + line) * line_stride() + k * k_stride();
+      depth_left_ = operand.depth - first_k - k;
+      source_ =
+          operand.matrix(batch) + (first_line + line) * line_stride() + (first_k + k) * k_stride();
     }
 
     __device__ void fetch() {
@@ -114,7 +127,47 @@ class FmaTile {
     T values_[kLoads];
   };
 
+  // The same for a convolution's A.
+  template <class T>
+  class PatchLoader {
+   public:
+    // Collective.
+    __device__ PatchLoader(const Product& p, int batch, int first_row, int first_k,
+                           Patches::Place* origins)
+        : patches_(p.patches),
+          images_(p.a.matrix(batch)),
+          origins_(origins),
+          k_(first_k + threadIdx.x % kStep) {
+      if (threadIdx.x < kSide) origins[threadIdx.x] = patches_.origin(first_row + threadIdx.x);
+      __syncthreads();
+    }
+
+    __device__ void fetch() {
+      const Patches::Place tap = patches_.tap(k_);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        values_[i] = patches_.value<T>(images_, origins_[line(i)], tap);
+      }
+      k_ += kStep;
+    }
+
+    __device__ void store(Panel& panel) const {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) panel[threadIdx.x % kStep][line(i)] = float(values_[i]);
+    }
+
+   private:
+    __device__ static int line(int i) { return threadIdx.x / kStep + i * kLineStep; }
+
+    const Patches& patches_;
+    const std::byte* images_;
+    const Patches::Place* origins_;
+    int k_;
+    T values_[kLoads];
+  };
+
   const Product& p_;
+  int slab_;
 };
 
 }  // namespace jaxgpu::gemm

@@ -14,18 +14,22 @@ struct Packing {
   Operand from, to;
   void* survey;
   bool sealed = false;
-  const uint8_t* done =
-      nullptr;  // Optional: a flag for each matrix, set if it is to be left alone.
+  // Optional: a flag for each matrix, set if it is to be left alone.
+  const uint8_t* done = nullptr;
 };
 
 // Rounds, splits and transposes one or two operands into their packed layout.
 Status run_packing(const std::vector<Packing>&, Mode, cudaStream_t);
+
+// Rounds or splits a convolution's float32 images.
+Status run_image_packing(const Packing&, const Patches&, Mode, cudaStream_t);
 
 // Copies the matrices of a dense operand whose flags are clear.
 Status run_copy_unless(const uint8_t* done, const Operand& from, void* to, cudaStream_t);
 
 // On tensor cores, for operands that need no further packing.
 Status run_wgmma(const Product&, const Schedule&, const Device&, cudaStream_t);
+Status run_gathering_wgmma(const Product&, const Schedule&, const Device&, cudaStream_t);
 Status run_mma(const Product&, int stages, const Device&, cudaStream_t);
 
 // Adds the partial sums in `parts.c`, and rounds them once.

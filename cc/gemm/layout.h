@@ -1,4 +1,4 @@
-// What a product keeps in its workspace, from shapes alone. jaxgpu/ffi/gemm.py has the same sums.
+// What a product keeps in its workspace, from shapes alone. jaxgpu/ffi/ has the same sums.
 #pragma once
 
 #include "gemm/problem.h"
@@ -21,6 +21,10 @@ constexpr bool needs_packing(const Operand& operand, Mode mode) {
          (!operand.k_major && size_of(operand.type) == 4);
 }
 
+constexpr int64_t scale_bytes(Mode mode, int64_t scales) {
+  return is_split(mode) ? round_up(4 * scales, 16) : 0;
+}
+
 // Each matrix becomes [planes, lines, packed_depth], then its scales, then the seal if it has one.
 constexpr Operand packed_layout(Operand operand, Mode mode, bool sealed) {
   operand.data = nullptr;
@@ -29,8 +33,8 @@ constexpr Operand packed_layout(Operand operand, Mode mode, bool sealed) {
   operand.pitch = packed_depth(operand.depth) * size_of(operand.type);
   operand.plane_stride = operand.pitch * operand.lines;
   operand.scales_offset = operand.plane_stride * plane_count(mode);
-  const int64_t scale_bytes = is_split(mode) ? round_up(int64_t{4} * operand.lines, 16) : 0;
-  operand.batch_stride = operand.scales_offset + scale_bytes + (sealed ? kSealBytes : 0);
+  operand.batch_stride =
+      operand.scales_offset + scale_bytes(mode, operand.lines) + (sealed ? kSealBytes : 0);
   return operand;
 }
 
@@ -45,11 +49,43 @@ constexpr int64_t survey_bytes(const Operand& operand, Mode mode) {
   return int64_t{4} * operand.batches * operand.lines * survey_parts(operand.depth);
 }
 
-// Splitting K must not depend on M. So it is done only where the partial sums are small beside A,
-// and cost little even if there were tiles enough without it.
-constexpr Splits splits_for(Mode mode, int64_t n, int64_t k) {
-  if (mode == Mode::kIeee) return {1, static_cast<int>(k)};
-  const int64_t wanted = std::clamp<int64_t>(k / (8 * std::max<int64_t>(n, 128)), 1, 64);
+// Images are packed unless they are of the pieces' own 16-bit type: only TMA could round to TF32.
+constexpr bool images_need_packing(const Operand& images, Mode mode) {
+  return mode != Mode::kIeee && images.type == DType::kFloat32;
+}
+
+// Each matrix becomes [planes, images, values], then the images' scales.
+inline Operand packed_image_layout(Operand images, const Patches& patches, Mode mode) {
+  images.data = nullptr;
+  images.type = piece_type(mode);
+  images.plane_stride =
+      round_up(patches.images() * patches.image_values() * size_of(images.type), 16);
+  images.scales_offset = images.plane_stride * plane_count(mode);
+  images.batch_stride = images.scales_offset + scale_bytes(mode, patches.images());
+  return images;
+}
+
+// An image is read in runs of this many values, and surveyed in parts of whole runs.
+inline constexpr int kImageRun = 4096;
+constexpr int image_parts(int64_t values) {
+  return std::clamp<int64_t>(ceil_div(values, kImageRun), 1, 1024);
+}
+
+inline int64_t image_survey_bytes(const Operand& images, const Patches& patches, Mode mode) {
+  if (!is_split(mode)) return 0;
+  return int64_t{4} * images.batches * patches.images() * image_parts(patches.image_values());
+}
+
+// In a matrix product, splitting K must not depend on M. So it is done only where the partial sums
+// are small beside A, and cost little even if there were tiles enough without it.
+constexpr int wanted_splits(Mode mode, int64_t n, int64_t k) {
+  if (effective_mode(mode, k) == Mode::kIeee) return 1;
+  return std::clamp<int64_t>(k / (8 * std::max<int64_t>(n, 128)), 1, 64);
+}
+
+// At most `wanted` runs, each of whole stages.
+constexpr Splits splits_of(int64_t k, int wanted) {
+  if (k == 0) return {1, 0};
   const int64_t depth = round_up(ceil_div(k, wanted), 64);
   return {static_cast<int>(ceil_div(k, depth)), static_cast<int>(depth)};
 }

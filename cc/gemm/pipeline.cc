@@ -4,12 +4,12 @@
 
 namespace jaxgpu::gemm {
 
-Pipeline::Pipeline(const Product& dense, const void* prepared, int64_t split_columns,
-                   Workspace& workspace)
+Pipeline::Pipeline(const Product& dense, const void* prepared, int splits, Workspace& workspace)
     : dense_(dense) {
   const Mode mode = dense_.mode = effective_mode(dense.mode, dense.k());
   dense_.splits = {1, dense.k()};
   packed_ = dense_;
+  if (dense.is_empty()) return;
 
   const auto pack = [&](Operand& operand) {
     if (!needs_packing(operand, mode)) return;
@@ -18,7 +18,14 @@ Pipeline::Pipeline(const Product& dense, const void* prepared, int64_t split_col
     packings_.push_back({operand, to, workspace.take(survey_bytes(operand, mode))});
     operand = to;
   };
-  pack(packed_.a);
+  if (!dense.gathers) {
+    pack(packed_.a);
+  } else if (images_need_packing(dense.a, mode)) {
+    Operand& to = packed_.a = packed_image_layout(dense.a, dense.patches, mode);
+    to.data = static_cast<std::byte*>(workspace.take(to.batches * to.batch_stride));
+    image_packing_ = {dense.a, to,
+                      workspace.take(image_survey_bytes(dense.a, dense.patches, mode))};
+  }
   if (prepared && needs_packing(dense.b, mode)) {
     Operand& b = packed_.b = packed_layout(dense.b, mode, true);
     b.data = static_cast<const std::byte*>(prepared);
@@ -28,7 +35,7 @@ Pipeline::Pipeline(const Product& dense, const void* prepared, int64_t split_col
     pack(packed_.b);
   }
 
-  packed_.splits = splits_for(mode, split_columns, dense.k());
+  packed_.splits = splits_of(dense.k(), splits);
   if (packed_.splits.count > 1) {
     const int64_t results = int64_t{dense.batch} * dense.m() * dense.n();
     packed_.c = workspace.take(results * packed_.splits.count * sizeof(float));
@@ -36,17 +43,31 @@ Pipeline::Pipeline(const Product& dense, const void* prepared, int64_t split_col
   }
 }
 
-Status Pipeline::run(const Plan& plan, const Device& device, cudaStream_t stream) const {
-  if (plan.kernel == Kernel::kFma) return run_fma(dense_, stream);
+Status Pipeline::multiply(const Plan& plan, const Device& device, cudaStream_t stream) const {
+  if (plan.kernel == Kernel::kMma) return run_mma(packed_, plan.schedule.stages, device, stream);
+  if (plan.kernel == Kernel::kFma) return run_fma(packed_, stream);
+  return (packed_.gathers ? run_gathering_wgmma : run_wgmma)(packed_, plan.schedule, device,
+                                                             stream);
+}
 
-  JAXGPU_TRY(run_packing(packings_, packed_.mode, stream));
-  JAXGPU_TRY(plan.kernel == Kernel::kWgmma
-                 ? run_wgmma(packed_, plan.schedule, device, stream)
-                 : run_mma(packed_, plan.schedule.stages, device, stream));
+Status Pipeline::run(const Plan& plan, const Device& device, cudaStream_t stream) const {
+  const Mode mode = packed_.mode;
+  if (plan.kernel == Kernel::kFma && mode != Mode::kIeee) return run_fma(dense_, stream);  // sm_75
+
+  JAXGPU_TRY(run_packing(packings_, mode, stream));
+  if (image_packing_) JAXGPU_TRY(run_image_packing(*image_packing_, dense_.patches, mode, stream));
+  JAXGPU_TRY(multiply(plan, device, stream));
   if (packed_.splits.count > 1) {
     JAXGPU_TRY(run_sum_of_splits(packed_, dense_.c, dense_.c_type, stream));
   }
-  return is_split(packed_.mode) ? run_repair(dense_, packed_.a, packed_.b, stream) : Status{};
+  return is_split(mode) ? run_repair(dense_, packed_.a, packed_.b, stream) : Status{};
+}
+
+Status Pipeline::run(Limits limits, cudaStream_t stream) const {
+  if (dense_.is_empty()) return {};
+  Device device;
+  JAXGPU_TRY(query_current_device(&device));
+  return run(plan(packed_, limits, device), device, stream);
 }
 
 }  // namespace jaxgpu::gemm

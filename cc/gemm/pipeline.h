@@ -1,6 +1,7 @@
 // A whole product, from dense operands to C: pack, multiply, add the splits, repair.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "common/workspace.h"
@@ -14,18 +15,21 @@ class Pipeline {
   Pipeline() = default;
 
   // Takes its scratch from `workspace`, and touches no device. `prepared`, if there is one, is B
-  // already packed. K is split as for an N of `split_columns`, which differs from the real one if
-  // B is several matrices side by side.
-  Pipeline(const Product& dense, const void* prepared, int64_t split_columns, Workspace& workspace);
+  // already packed. K is cut into at most `splits` runs.
+  Pipeline(const Product& dense, const void* prepared, int splits, Workspace& workspace);
 
   // The product as the tensor cores see it.
   const Product& packed() const { return packed_; }
 
   Status run(const Plan& plan, const Device& device, cudaStream_t stream) const;
+  Status run(Limits limits, cudaStream_t stream) const;  // As planned for the current device.
 
  private:
+  Status multiply(const Plan& plan, const Device& device, cudaStream_t stream) const;
+
   Product dense_ = {}, packed_ = {};
   std::vector<Packing> packings_;
+  std::optional<Packing> image_packing_;
 };
 
 }  // namespace jaxgpu::gemm

@@ -10,6 +10,7 @@
 
 #include "common/dtype.h"
 #include "common/integer.h"
+#include "gemm/patches.h"
 
 namespace jaxgpu {
 class LineScale;
@@ -56,6 +57,14 @@ struct Operand {
             size * lines * depth};
   }
 
+  // A convolution's A. Each matrix is a dense batch of images, and has a scale for each of those.
+  static Operand images(const void* data, DType type, int batches, const Patches& patches) {
+    Operand operand = dense(data, type, batches, patches.rows(), patches.depth(), true);
+    operand.pitch = 0;
+    operand.batch_stride = patches.images() * patches.image_values() * size_of(type);
+    return operand;
+  }
+
   __host__ __device__ int index(int batch) const { return batches == 1 ? 0 : batch; }
   __host__ __device__ const std::byte* matrix(int batch) const {
     return data + index(batch) * batch_stride;
@@ -94,7 +103,11 @@ struct Product {
   Splits splits;
   void* c;  // [batch, splits.count, M, N]
   DType c_type;
+  bool gathers;  // Whether this is a convolution.
+  Patches patches;
+  int knob;
 
+  bool is_empty() const { return batch == 0 || m() == 0 || n() == 0; }
   __host__ __device__ int m() const { return a.lines; }
   __host__ __device__ int n() const { return b.lines; }
   __host__ __device__ int k() const { return a.depth; }

@@ -5,6 +5,8 @@
 // term under 2^-20. For two wide lines that is K 2^-19 in all: at most K 2^-31 of any scaled result
 // from 2^12 up, or a 128th of what "highest" promises. Smaller results are redone.
 //
+// In a convolution, a row has the scale and the flags of its whole image.
+//
 // The choice rests on a result's own two lines, and both ways of redoing it give the same bits, so
 // rows stay independent. Most blocks find no such line, and leave without reading C.
 #include "common/launch.cuh"
@@ -29,7 +31,7 @@ union Scratch {
 
 __device__ bool is_spoiled(float c, LineScale row, LineScale column, bool bounded) {
   if (!isfinite(c)) return row.huge() || column.huge();
-  if (!bounded || !(row.wide() || column.wide())) return false;
+  if (!bounded || !(row.wide() || column.wide()) || row.zero() || column.zero()) return false;
   const double root = double{row.root()} * column.root();
   return fabsf(c) < kLeastTrusted * root * root;
 }
@@ -41,6 +43,7 @@ __device__ float element(const Operand& operand, int batch, int64_t line, int64_
 }
 
 // One result, by a whole warp: the lanes share the loading, and each runs the same chain of FMAs.
+template <bool kGathers>
 __device__ float redo_single(const Product& p, int batch, int row, int column,
                              float (&staged)[2][kSingleStep]) {
   const int lane = threadIdx.x % kWarpSize;
@@ -48,8 +51,11 @@ __device__ float redo_single(const Product& p, int batch, int row, int column,
   const auto fetch = [&](int first_k) {
 #pragma unroll
     for (int i = 0; i < kSingleLoads; ++i) {
-      a[i] = element(p.a, batch, row, first_k + i * kWarpSize + lane);
-      b[i] = element(p.b, batch, column, first_k + i * kWarpSize + lane);
+      const int k = first_k + i * kWarpSize + lane;
+      a[i] = kGathers ? p.patches.value<float>(p.a.matrix(batch), p.patches.origin(row),
+                                               p.patches.tap(k))
+                      : element(p.a, batch, row, k);
+      b[i] = element(p.b, batch, column, k);
     }
   };
 
@@ -73,6 +79,7 @@ __device__ float redo_single(const Product& p, int batch, int row, int column,
   return sum;
 }
 
+template <bool kGathers>
 __global__ void __launch_bounds__(FmaTile::kThreads, 2)
     repair_kernel(const __grid_constant__ Product p, const __grid_constant__ Operand packed_a,
                   const __grid_constant__ Operand packed_b) {
@@ -82,7 +89,10 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
 
   const FmaTile tile(p);
   const bool bounded = p.mode == Mode::kHighest;
-  const LineScale* rows = packed_a.scales(tile.batch) + tile.first_row;
+  const auto row_scale = [&](int row) {
+    row += tile.first_row;
+    return packed_a.scales(tile.batch)[kGathers ? p.patches.image_of(row) : row];
+  };
   const LineScale* columns = packed_b.scales(tile.batch) + tile.first_column;
   float* c = static_cast<float*>(p.c);
 
@@ -90,7 +100,7 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
   const int line = threadIdx.x % kSide;
   bool suspect = false;
   if (threadIdx.x < kSide ? tile.has(line, 0) : tile.has(0, line)) {
-    const LineScale scale = (threadIdx.x < kSide ? rows : columns)[line];
+    const LineScale scale = threadIdx.x < kSide ? row_scale(line) : columns[line];
     suspect = scale.huge() || (bounded && scale.wide());
   }
   if (threadIdx.x == 0) count = 0;
@@ -103,7 +113,7 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
     const int row = FmaTile::own_row(e / kOwn), column = FmaTile::own_column(e % kOwn);
     const int r = min(row, p.m() - 1 - tile.first_row);
     const int s = min(column, p.n() - 1 - tile.first_column);
-    const bool bad = is_spoiled(c[tile.offset(r, s)], rows[r], columns[s], bounded);
+    const bool bad = is_spoiled(c[tile.offset(r, s)], row_scale(r), columns[s], bounded);
     spoiled |= uint64_t{bad && tile.has(row, column)} << e;
   }
   int slot = spoiled ? atomicAdd(&count, __popcll(spoiled)) : 0;
@@ -118,13 +128,13 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
     const int warp = threadIdx.x / kWarpSize;
     for (int i = warp; i < count; i += kWarps) {
       const int row = singles[i] / kSide, column = singles[i] % kSide;
-      const float sum = redo_single(p, tile.batch, tile.first_row + row, tile.first_column + column,
-                                    scratch.singles[warp]);
+      const float sum = redo_single<kGathers>(p, tile.batch, tile.first_row + row,
+                                              tile.first_column + column, scratch.singles[warp]);
       if (threadIdx.x % kWarpSize == 0) c[tile.offset(row, column)] = sum;
     }
   } else {
     float sums[kOwn][kOwn] = {};
-    tile.multiply<float>(scratch.tile, sums);
+    tile.multiply<float, kGathers>(scratch.tile, sums);
 #pragma unroll
     for (int e = 0; e < kOwn * kOwn; ++e) {
       const int i = e / kOwn, j = e % kOwn;
@@ -137,7 +147,8 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
 }  // namespace
 
 Status run_repair(const Product& product, const Operand& a, const Operand& b, cudaStream_t stream) {
-  return launch(repair_kernel, {FmaTile::count(product), FmaTile::kThreads}, stream, product, a, b);
+  const auto kernel = product.gathers ? repair_kernel<true> : repair_kernel<false>;
+  return launch(kernel, {FmaTile::count(product), FmaTile::kThreads}, stream, product, a, b);
 }
 
 }  // namespace jaxgpu::gemm

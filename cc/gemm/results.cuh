@@ -35,10 +35,13 @@ struct Strip {
   __device__ void finish(const Product& p, Corner corner) {
     const float validity = p.ready.holds(p.b.index(corner.batch)) ? 1.f : NAN;
     const LineScale *rows = p.a.scales(corner.batch), *columns = p.b.scales(corner.batch);
+    const auto row_scale = [&](int h) {
+      return rows[p.patches.image_of(min(corner.row + row(h), p.m() - 1))];
+    };
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       if constexpr (F::kScaled) {
-        const float root = rows[min(corner.row + row(i / 2 % 2), p.m() - 1)].root() * validity *
+        const float root = row_scale(i / 2 % 2).root() * validity *
                            columns[min(corner.column + column(i / 4) + i % 2, p.n() - 1)].root();
         sums[i] = sums[i] * root * root;
       } else {

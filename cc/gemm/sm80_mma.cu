@@ -2,6 +2,7 @@
 // by two over a 128 x 128 tile, and a stage holds 64 bytes of each line.
 #include "common/launch.cuh"
 #include "common/sm80.cuh"
+#include "gemm/gatherer.cuh"
 #include "gemm/kernels.h"
 #include "gemm/results.cuh"
 
@@ -56,11 +57,15 @@ class Panel {
     return F::kSplit ? loaded : round_for_mma(loaded);
   }
 
+  __device__ static int k_major_place(int row, int byte) {
+    return row * kLineBytes + (byte ^ row / 2 % 4 * 16);
+  }
+
  private:
   __device__ bool k_major() const { return F::kSplit || sizeof(T) == 4 || operand_.k_major; }
 
   __device__ int place(int row, int chunk) const {
-    return k_major() ? row * kLineBytes + (chunk ^ row / 2 % 4) * 16
+    return k_major() ? k_major_place(row, chunk * 16)
                      : row * kSide * sizeof(T) + (chunk ^ row % 8) * 16;
   }
 
@@ -146,7 +151,9 @@ class WarpProduct {
 template <class F>
 constexpr int kStageBytes = 2 * F::kPlanes * kPanelBytes;
 
-template <class F>
+constexpr int kOriginBytes = kSide * sizeof(Patches::Place);
+
+template <class F, bool kGathers>
 __global__ void __launch_bounds__(kThreads, F::kSplit ? 1 : 2)
     mma_kernel(const __grid_constant__ Product p, const TileOrder order, int stages) {
 #if __CUDA_ARCH__ >= 800
@@ -159,10 +166,25 @@ __global__ void __launch_bounds__(kThreads, F::kSplit ? 1 : 2)
   const Panel<F> a(p.a, tile.batch, tile.row), b(p.b, tile.batch, tile.column);
   const auto a_panel = [&](int stage) { return ring + stage * kStageBytes<F>; };
   const auto b_panel = [&](int stage) { return a_panel(stage) + kStageBytes<F> / 2; };
+
+  constexpr int kGatheredRows = kSide / (kThreads / kWarpSize);  // By each warp.
+  using WarpGatherer = Gatherer<F, kGatheredRows, kLineBytes>;
+  const int warp = threadIdx.x / kWarpSize;
+  WarpGatherer gatherer(p, a_panel(stages) + warp * WarpGatherer::kTableBytes);
+  if constexpr (kGathers) gatherer.start(tile.batch, tile.row + warp * kGatheredRows);
+
   const auto fetch = [&](int step, int stage) {
     if (step < steps) {
-      a.fetch(a_panel(stage), tile.first_k(p) + step * kStageDepth);
-      b.fetch(b_panel(stage), tile.first_k(p) + step * kStageDepth);
+      const int k = tile.first_k(p) + step * kStageDepth;
+      if constexpr (kGathers) {
+        gatherer.fetch(k, [&](int plane, int row, int byte) {
+          return a_panel(stage) + plane * kPanelBytes +
+                 Panel<F>::k_major_place(warp * kGatheredRows + row, byte);
+        });
+      } else {
+        a.fetch(a_panel(stage), k);
+      }
+      b.fetch(b_panel(stage), k);
     }
     sm80::commit_copies();
   };
@@ -188,11 +210,13 @@ __global__ void __launch_bounds__(kThreads, F::kSplit ? 1 : 2)
 Status run_mma(const Product& product, int stages, const Device& device, cudaStream_t stream) {
   return with_format(product.mode, [&](auto format) {
     using F = decltype(format);
-    const int depth = std::min(stages, device.shared_bytes / kStageBytes<F>);
+    const auto kernel = product.gathers ? mma_kernel<F, true> : mma_kernel<F, false>;
+    const int origins = product.gathers ? kOriginBytes : 0;
+    const int depth = std::min(stages, (device.shared_bytes - origins) / kStageBytes<F>);
     const TileOrder order(product, kSide, kSide);
-    JAXGPU_TRY(allow_shared_memory(mma_kernel<F>, device.shared_bytes));
-    return launch(mma_kernel<F>, {order.count, kThreads, depth * kStageBytes<F>}, stream, product,
-                  order, depth);
+    JAXGPU_TRY(allow_shared_memory(kernel, device.shared_bytes));
+    return launch(kernel, {order.count, kThreads, depth * kStageBytes<F> + origins}, stream,
+                  product, order, depth);
   });
 }
 

@@ -4,21 +4,17 @@
 
 namespace jaxgpu::gemm {
 
-// The bias from truncating a run does not depend on K, while FMA's error shrinks with it. So a
-// shorter sum than this takes shorter runs, to stay ahead of FMA on same-sign data.
-constexpr int kLeastDepthForLongRuns = 1024;
-
 Status run_wgmma(const Product& p, const Schedule& schedule, const Device& device,
                  cudaStream_t stream) {
   return with_format(p.mode, [&](auto format) {
     using F = decltype(format);
-    auto launcher = launch_wgmma<F, true, true>;
+    auto launcher = launch_wgmma<F, Source::kKMajor, true>;
     if constexpr (F::kSplit) {
-      if (p.k() < kLeastDepthForLongRuns) launcher = launch_wgmma<F, true, true, kSteps / 2>;
+      if (takes_short_runs(p)) launcher = launch_wgmma<F, Source::kKMajor, true, kSteps / 2>;
     } else if constexpr (sizeof(typename F::T) == 2) {
-      if (!p.a.k_major && p.b.k_major) launcher = launch_wgmma<F, false, true>;
-      if (p.a.k_major && !p.b.k_major) launcher = launch_wgmma<F, true, false>;
-      if (!p.a.k_major && !p.b.k_major) launcher = launch_wgmma<F, false, false>;
+      if (!p.a.k_major && p.b.k_major) launcher = launch_wgmma<F, Source::kLineMajor, true>;
+      if (p.a.k_major && !p.b.k_major) launcher = launch_wgmma<F, Source::kKMajor, false>;
+      if (!p.a.k_major && !p.b.k_major) launcher = launch_wgmma<F, Source::kLineMajor, false>;
     }
     return launcher(p, schedule, device, stream);
   });

@@ -1,6 +1,6 @@
 // The Hopper product: persistent blocks, each with one producer and up to three consumers.
 //
-//   the producer    is one thread, which keeps a ring of stages full by TMA;
+//   the producer    keeps a ring of stages full: one thread by TMA, or a warpgroup that gathers A;
 //   a consumer      is a warpgroup, which multiplies 64 rows of each stage and stores the results.
 //
 // The producer runs ahead into the next tile while the consumers store this one.
@@ -11,6 +11,7 @@
 #include "common/sm90.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
+#include "gemm/gatherer.cuh"
 #include "gemm/results.cuh"
 #include "gemm/tiling.h"
 
@@ -19,12 +20,20 @@ namespace jaxgpu::gemm {
 inline constexpr int kGroupThreads = 4 * kWarpSize;
 inline constexpr int kSteps = kBlockBytes / 32;  // Instructions along k in a stage.
 
+// The bias from truncating a run does not depend on K, while FMA's error shrinks with it. So a
+// short sum takes shorter runs, to stay ahead of FMA on same-sign data.
+inline bool takes_short_runs(const Product& p) { return p.k() < 1024; }
+
+// Where A comes from.
+enum class Source { kKMajor, kLineMajor, kGathered };
+
 // kRun is the number of steps after which a split product takes its main sum off the tensor core.
-template <class F_, int kTile, bool kAKMajor_, bool kBKMajor_, int kRun_ = kSteps>
+template <class F_, int kTile, Source kA, bool kBKMajor_, int kRun_ = kSteps>
 struct Variant {
   using F = F_;
   using T = typename F::T;
-  static constexpr bool kAKMajor = kAKMajor_, kBKMajor = kBKMajor_;
+  static constexpr bool kGathers = kA == Source::kGathered;
+  static constexpr bool kAKMajor = kA != Source::kLineMajor, kBKMajor = kBKMajor_;
   static constexpr int kRun = kRun_;
   static constexpr int kRows = kTiles[kTile].rows, kColumns = kTiles[kTile].columns;
   static constexpr int kGroups = kTiles[kTile].groups();
@@ -32,8 +41,8 @@ struct Variant {
   static constexpr int kStageDepth = kBlockBytes / sizeof(T);
 
   // Registers a thread. A lone consumer has enough without taking any from the producer.
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kGathers ? 56 : kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGathers ? 224 : kGroups == 2 ? 232 : 160;
 
   // A stage is A's planes, then B's.
   static constexpr int kAPlaneBytes = kRows * kBlockBytes, kBPlaneBytes = kColumns * kBlockBytes;
@@ -51,8 +60,9 @@ struct WgmmaArgs {
   TileOrder order;  // Of whole clusters' tiles.
 };
 
-// One party's position in the ring. A stage's `full` barrier counts the bytes that land in it, and
-// its `empty` barrier the consumer warps of the whole cluster, since either producer may write it.
+// One party's position in the ring. A stage's `full` barrier counts the bytes that land in it by
+// TMA, and the threads that gather. Its `empty` barrier counts the consumer warps of the whole
+// cluster, since either producer may write it.
 template <class V>
 class Ring {
  public:
@@ -63,12 +73,13 @@ class Ring {
 
   __device__ void set_up(int cluster) const {
     for (int i = 0; i < size_; ++i) {
-      sm90::mbarrier_init(barriers_ + 16 * i, 1);
+      sm90::mbarrier_init(barriers_ + 16 * i, V::kGathers ? 1 + kGroupThreads : 1);
       sm90::mbarrier_init(barriers_ + 16 * i + 8, 4 * V::kGroups * cluster);
     }
     sm90::mbarrier_init_fence();
   }
 
+  __device__ uint32_t end() const { return barriers_ + kBarrierBytes; }
   __device__ uint32_t stage() const { return stages_ + index_ * V::kStageBytes; }
   __device__ uint32_t full() const { return barriers_ + 16 * index_; }
   __device__ uint32_t empty() const { return full() + 8; }
@@ -118,8 +129,9 @@ __device__ void for_each_box(uint32_t panel, int half, int line, int k, int plan
   }
 }
 
+// One thread starts the copies of a stage: all of it, or only B if A is gathered.
 template <class V>
-__device__ void produce(const WgmmaArgs& args, Ring<V> ring) {
+__device__ void request_stage(const WgmmaArgs& args, const Ring<V>& ring, Corner tile, int k) {
   const Product& p = args.product;
   const auto load_a = [&](uint32_t to, int4 at) { sm90::load_box(to, args.a, at, ring.full()); };
   const auto load_b = [&](uint32_t to, int4 at) { sm90::load_box(to, args.b, at, ring.full()); };
@@ -127,28 +139,64 @@ __device__ void produce(const WgmmaArgs& args, Ring<V> ring) {
     sm90::load_box_for_both(to, args.b, at, ring.full());
   };
 
-  for_each_tile<V>(args, [&](Corner tile) {
-    const int end = tile.first_k(p) + tile.depth(p);
-    for (int k = tile.first_k(p); k < end; k += V::kStageDepth, ring.advance()) {
-      ring.wait_until_empty();
-      sm90::mbarrier_arrive_expecting(ring.full(), V::kStageBytes);
+  sm90::mbarrier_arrive_expecting(ring.full(), V::kStageBytes - (V::kGathers ? V::kBStart : 0));
 #pragma unroll
-      for (int plane = 0; plane < V::F::kPlanes; ++plane) {
-        const auto b_half = [&](int half, auto copy) {
-          for_each_box<V::kBKMajor, V::kColumns>(
-              ring.stage() + V::kBStart + plane * V::kBPlaneBytes, half, tile.column, k, plane,
-              p.b.index(tile.batch), copy);
-        };
-        if (args.schedule.cluster == 2) b_half(blockIdx.x % 2, share_b);
+  for (int plane = 0; plane < V::F::kPlanes; ++plane) {
+    const auto b_half = [&](int half, auto copy) {
+      for_each_box<V::kBKMajor, V::kColumns>(ring.stage() + V::kBStart + plane * V::kBPlaneBytes,
+                                             half, tile.column, k, plane, p.b.index(tile.batch),
+                                             copy);
+    };
+    if (args.schedule.cluster == 2) b_half(blockIdx.x % 2, share_b);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if (args.schedule.cluster == 1) b_half(half, load_b);
-          for_each_box<V::kAKMajor, V::kRows>(ring.stage() + plane * V::kAPlaneBytes, half,
-                                              tile.row, k, plane, p.a.index(tile.batch), load_a);
-        }
+    for (int half = 0; half < 2; ++half) {
+      if (args.schedule.cluster == 1) b_half(half, load_b);
+      if constexpr (!V::kGathers) {
+        for_each_box<V::kAKMajor, V::kRows>(ring.stage() + plane * V::kAPlaneBytes, half, tile.row,
+                                            k, plane, p.a.index(tile.batch), load_a);
       }
     }
-  });
+  }
+}
+
+// Calls visit(k) for each stage of a tile, once the ring has room for it.
+template <class V, class Visit>
+__device__ void for_each_free_stage(const Product& p, Ring<V>& ring, Corner tile, Visit visit) {
+  const int end = tile.first_k(p) + tile.depth(p);
+  for (int k = tile.first_k(p); k < end; k += V::kStageDepth, ring.advance()) {
+    ring.wait_until_empty();
+    visit(k);
+  }
+}
+
+// For the whole of the first warpgroup.
+template <class V>
+__device__ void produce(const WgmmaArgs& args, Ring<V> ring, int warp) {
+  const Product& p = args.product;
+  if constexpr (V::kGathers) {
+    constexpr int kWarpRows = V::kRows / 4;
+    using WarpGatherer = Gatherer<typename V::F, kWarpRows, kBlockBytes>;
+    WarpGatherer gatherer(p, ring.end() + warp * WarpGatherer::kTableBytes);
+    for_each_tile<V>(args, [&](Corner tile) {
+      gatherer.start(tile.batch, tile.row + warp * kWarpRows);
+      for_each_free_stage(p, ring, tile, [&](int k) {
+        if (threadIdx.x == 0) request_stage(args, ring, tile, k);
+        __syncwarp();
+        const uint32_t rows = ring.stage() + warp * kWarpRows * kBlockBytes;
+        gatherer.fetch(k, [&](int plane, int row, int byte) {
+          return rows + plane * V::kAPlaneBytes + sm90::swizzled(row, byte);
+        });
+        if (!gatherer.is_asynchronous()) return sm90::mbarrier_arrive(ring.full());
+        sm80::arrive_after_copies(ring.full());
+      });
+    });
+    sm80::wait_for_all_copies();
+  } else if (threadIdx.x == 0) {
+    for_each_tile<V>(args, [&](Corner tile) {
+      for_each_free_stage(p, ring, tile, [&](int k) { request_stage(args, ring, tile, k); });
+    });
+  }
+  __syncwarp();
 }
 
 template <class V>
@@ -196,6 +244,14 @@ class Consumer {
     return sm90::Descriptor<V::kBKMajor>(ring_.stage()).at(panel, step);
   }
 
+  __device__ void wait_for_stage() const {
+    ring_.wait_until_full();
+    if constexpr (V::kGathers) {
+      if (!(args_.product.knob & 1))
+        sm90::fence_for_copy();  // wgmma reads as the copy engine does.
+    }
+  }
+
   // Lane r tells block r.
   __device__ void release_if(bool condition, uint32_t empty) const {
     sm90::mbarrier_arrive_in_block_if(condition && lane() < args_.schedule.cluster, empty, lane());
@@ -205,7 +261,7 @@ class Consumer {
   __device__ void multiply(float (&sums)[Sums::kSize], int stages) {
     uint32_t previous = 0;
     for (int stage = 0; stage < stages; ++stage) {
-      ring_.wait_until_full();
+      wait_for_stage();
       sm90::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -230,7 +286,7 @@ class Consumer {
 
     uint32_t previous = 0;
     for (int stage = 0; stage < stages; ++stage) {
-      ring_.wait_until_full();
+      wait_for_stage();
 #pragma unroll
       for (int first = 0; first < kSteps; first += V::kRun) {
         sm90::wgmma_fence();
@@ -308,8 +364,7 @@ __global__ void __launch_bounds__(V::kThreads, 1)
   sm90::cluster_sync();
   if (warp < 4) {
     if constexpr (V::kGroups > 1) sm90::shrink_registers<V::kProducerRegisters>();
-    if (threadIdx.x == 0) produce(args, ring);
-    __syncwarp();
+    produce(args, ring, warp);
   } else {
     if constexpr (V::kGroups > 1) sm90::grow_registers<V::kConsumerRegisters>();
     Consumer<V>(args, ring, shared, warp - 4).run();
@@ -344,7 +399,7 @@ Status launch_variant(const Product& p, const Schedule& schedule, const Device& 
   if (args.order.count > std::numeric_limits<int>::max()) {
     return invalid_argument("the product has ", args.order.count, " tiles; the limit is 2^31 - 1");
   }
-  JAXGPU_TRY(describe_operand(&args.a, p.a, p.mode, V::kRows));
+  if (!V::kGathers) JAXGPU_TRY(describe_operand(&args.a, p.a, p.mode, V::kRows));
   JAXGPU_TRY(describe_operand(&args.b, p.b, p.mode, V::kColumns));
   if (args.has_c_map) {
     const sm90::TensorShape shape = {
@@ -353,25 +408,26 @@ Status launch_variant(const Product& p, const Schedule& schedule, const Device& 
   }
 
   const int64_t clusters = std::min<int64_t>(args.order.count, device.clusters[schedule.cluster]);
-  const Grid grid = {clusters * schedule.cluster, V::kThreads,
-                     kTiles[schedule.tile].shared_bytes(V::F::kPlanes, schedule.stages),
-                     schedule.cluster};
+  const Grid grid = {
+      clusters * schedule.cluster, V::kThreads,
+      kTiles[schedule.tile].shared_bytes(V::F::kPlanes, schedule.stages, V::kGathers),
+      schedule.cluster};
   JAXGPU_TRY(allow_shared_memory(wgmma_kernel<V>, device.shared_bytes));
   return launch(wgmma_kernel<V>, grid, stream, args);
 }
 
 // Launches the variant that has the schedule's tile.
-template <class F, bool kAKMajor, bool kBKMajor, int kRun = kSteps, int kTile = 0>
+template <class F, Source kA, bool kBKMajor, int kRun = kSteps, int kTile = 0>
 Status launch_wgmma(const Product& p, const Schedule& schedule, const Device& device,
                     cudaStream_t stream) {
   if constexpr (kTile == kTileCount) {
     return invalid_argument("tile ", schedule.tile, " does not serve this mode");
   } else {
-    if constexpr (kTiles[kTile].serves(F::kPlanes)) {
-      using V = Variant<F, kTile, kAKMajor, kBKMajor, kRun>;
+    if constexpr (kTiles[kTile].serves(F::kPlanes, kA == Source::kGathered)) {
+      using V = Variant<F, kTile, kA, kBKMajor, kRun>;
       if (schedule.tile == kTile) return launch_variant<V>(p, schedule, device, stream);
     }
-    return launch_wgmma<F, kAKMajor, kBKMajor, kRun, kTile + 1>(p, schedule, device, stream);
+    return launch_wgmma<F, kA, kBKMajor, kRun, kTile + 1>(p, schedule, device, stream);
   }
 }
 

@@ -12,6 +12,7 @@ inline constexpr int kBlockBytes = 128;  // Of each line, in one stage.
 
 // A caller may ask for any of these depths. Unasked, a ring is as deep as fits.
 inline constexpr int kMinStages = 2, kMaxStages = 6;
+inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
 // Results leave through two buffers a warp, each of 16 rows.
 inline constexpr int kOutputBufferBytes = 16 * kBlockBytes;
@@ -22,12 +23,16 @@ struct Tile {
   constexpr int groups() const { return rows / kGroupRows; }
   constexpr int stage_bytes(int planes) const { return planes * (rows + columns) * kBlockBytes; }
   constexpr int output_bytes() const { return groups() * 4 * 2 * kOutputBufferBytes; }
-  constexpr int shared_bytes(int planes, int stages) const {
-    return stages * stage_bytes(planes) + output_bytes() + 2 * kMaxStages * 8;  // The mbarriers.
+  constexpr int shared_bytes(int planes, int stages, bool gathers) const {
+    const int origins = gathers ? rows * sizeof(Patches::Place) : 0;
+    return output_bytes() + stages * stage_bytes(planes) + kBarrierBytes + origins;
   }
 
-  // A split product keeps three sums for each result, and a thread has registers for 192.
-  constexpr bool serves(int planes) const { return planes == 1 || columns <= 128; }
+  // A split product keeps three sums for each result, and a thread has registers for 192. Three
+  // consumers leave the producer too few to gather.
+  constexpr bool serves(int planes, bool gathers) const {
+    return (planes == 1 || columns <= 128) && !(gathers && groups() > 2);
+  }
 };
 
 // Several are large, since the last wave of tiles costs as much as a full one, however few it has.

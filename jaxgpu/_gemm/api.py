@@ -58,11 +58,7 @@ def matmul(
             + _checks.static_hint(stages)
         )
 
-    dtype = result_dtype = jnp.result_type(operands["a"], operands["b"])
-    if preferred_element_type is not None:
-        asked = _checks.requested_dtype(op, "preferred_element_type", preferred_element_type)
-        result_dtype = jax.dtypes.canonicalize_dtype(asked)
-        dtype = result_dtype if result_dtype == np.float64 else dtype
+    dtype, result_dtype = _checks.promoted(op, operands["a"], operands["b"], preferred_element_type)
     if operands["b"].dtype != dtype:  # It was packed in another type.
         operands.pop("prepared", None)
 

@@ -31,12 +31,7 @@ def _result_spec(a: jax.Array, b: jax.Array) -> PartitionSpec:
     batches = [(None,) * (rank - len(s[:-2])) + s[:-2] for s in (a_spec, b_spec)]
     wanted = [x or y for x, y in zip(*batches, strict=True)]
     wanted += [*a_spec[-2:-1], *b_spec[1:][-1:]]
-    taken: set[Any] = set()
-    for i, entry in enumerate(wanted):
-        names = set(jax.tree.leaves(entry))
-        wanted[i] = None if names & taken else entry
-        taken |= names
-    return PartitionSpec(*wanted)
+    return PartitionSpec(*_sharding.without_repeats(wanted))
 
 
 def _run(

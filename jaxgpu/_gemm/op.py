@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
+from jaxgpu import _precision
 from jaxgpu._gemm import reference, spec
 from jaxgpu.ffi import gemm
 from jaxgpu.ffi.batching import mapped_first, merge
 from jaxgpu.ffi.call import Arrays
-from jaxgpu.ffi.primitive import Axes, Kernel, Names, Op, named
+from jaxgpu.ffi.derivatives import nonzero
+from jaxgpu.ffi.primitive import Avals, Axes, Kernel, Names, Op, named
 
 
 def _batch_product(
@@ -39,12 +41,25 @@ def _batch_product(
         c = op(operands | {"b": b}, results, wide)["c"]
         return {"c": c.reshape(batch, m, size, n)}, {"c": 2}
 
+    return mapped_into_batch(op, ("a", "b"), operands, mapped, results, config)
+
+
+def mapped_into_batch(
+    op: Op, factors: Names, operands: Arrays, mapped: Axes, results: Names, config: Any
+) -> tuple[Arrays, Axes]:
+    """Folds the mapped axis into the first. A factor that is one matrix for all stays so."""
+    size, leading = mapped_first(operands, mapped)
+    left, right = factors
+    batch = leading[right if leading[left].shape[1] == 1 else left].shape[1]
+    shares_right = all(axis is None for name, axis in mapped.items() if name != left)
+
     def fold(name: str, value: jax.Array) -> jax.Array:
-        shared = mapped["a"] is None if name == "a" else shares_b
+        shared = mapped[left] is None if name == left else shares_right
         return value[0] if shared and value.shape[1] == 1 else merge(value, size, batch)
 
-    c = op({name: fold(name, value) for name, value in leading.items()}, results, config)["c"]
-    return {"c": c.reshape(size, batch, m, n)}, {"c": 0}
+    outputs = op({name: fold(name, value) for name, value in leading.items()}, results, config)
+    unfolded = {name: v.reshape(size, batch, *v.shape[1:]) for name, v in outputs.items()}
+    return unfolded, dict.fromkeys(results, 0)
 
 
 def _batch_prepare(
@@ -79,7 +94,12 @@ product = Op(
 
 
 def _run_prepare(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    return gemm.prepare(spec.weight(operands, config), operands)
+    (result,) = results
+    return gemm.prepare(spec.weight(operands, config), operands, result)
+
+
+def _prepare_workspace_bytes(operands: Avals, config: spec.Config) -> int:
+    return 0 if "old_kept" in operands else spec.weight(operands, config).survey_bytes()
 
 
 prepare = Op(
@@ -90,25 +110,34 @@ prepare = Op(
     kernel=Kernel(
         run=_run_prepare,
         explain=lambda operands, config, _: f"for {spec.weight(operands, config).mode}",
-        workspace_bytes=lambda operands, config: spec.weight(operands, config).survey_bytes(),
+        workspace_bytes=_prepare_workspace_bytes,
     ),
     batch=_batch_prepare,
 )
 
 
-def _product_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, operands: Names, results: Names, config: Any
+def bilinear_jvp(
+    op: Op,
+    factors: Names,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    operands: Names,
+    results: Names,
+    config: Any,
 ) -> tuple[list[Any], list[Any]]:
-    given, moving = named(operands, primals), named(operands, tangents)
-    c = product(given, results, config)["c"]
-    terms = []
-    if not isinstance(moving["a"], ad.Zero):
-        terms.append(product(given | {"a": moving["a"]}, results, config)["c"])
-    if not isinstance(moving["b"], ad.Zero):
-        unprepared = {name: value for name, value in given.items() if name != "prepared"}
-        terms.append(product(unprepared | {"b": moving["b"]}, results, config)["c"])
-    zero = ad.Zero(jax.typeof(c).to_tangent_aval())
-    return [c], [functools.reduce(operator.add, terms) if terms else zero]
+    """For a product of two factors, of which the second may come prepared."""
+    given, moving = named(operands, primals), nonzero(operands, tangents)
+    left, right = factors
+    unprepared = {name: value for name, value in given.items() if name != "prepared"}
+    (output,) = op(given, results, config).values()
+    terms = [
+        op(rest | {name: moving[name]}, results, config)[results[0]]
+        for name, rest in ((left, given), (right, unprepared))
+        if name in moving
+    ]
+    zero = ad.Zero(jax.typeof(output).to_tangent_aval())
+    return [output], [functools.reduce(operator.add, terms) if terms else zero]
 
 
 def _product_transpose(
@@ -121,9 +150,7 @@ def _product_transpose(
         return [None] * len(operands)
     like = given[wanted].aval
 
-    # float16 lacks the range of a float32 cotangent. TF32 has it, and holds either 16-bit type.
-    widen = d_c.dtype != other.dtype
-    precision = "tf32" if widen or config.precision == "fp16" else config.precision
+    precision = _precision.of_gradients(config.precision, widened=d_c.dtype != other.dtype)
     other = other.astype(d_c.dtype)
 
     # Each gradient is a product of the other two, read where they lie.
@@ -167,8 +194,7 @@ def _size(matrices: Any) -> int:
 def _prepare_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, operands: Names, results: Names, config: Any
 ) -> tuple[list[Any], list[Any]]:
-    moving = [name for name, t in named(operands, tangents).items() if not isinstance(t, ad.Zero)]
-    if "ready" in operands and ("w" in moving or "old_kept" in moving):
+    if "ready" in operands and nonzero(operands, tangents):
         raise ValueError(
             f"{config.op}: w cannot be differentiated through cache=, since a cache that is ready "
             "keeps its old w. Use prepare(w) alone, or jax.lax.stop_gradient(w)."
@@ -177,6 +203,6 @@ def _prepare_jvp(
     return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
 
 
-ad.primitive_jvps[product] = _product_jvp
+ad.primitive_jvps[product] = functools.partial(bilinear_jvp, product, ("a", "b"))
 ad.primitive_transposes[product] = _product_transpose
 ad.primitive_jvps[prepare] = _prepare_jvp

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,15 @@ from jaxgpu import _checks, _precision, _sharding
 from jaxgpu._gemm import op, spec
 from jaxgpu._gemm.broadcast import per_matrix
 from jaxgpu._precision import PrecisionLike
-from jaxgpu.ffi.gemm import Operand
+from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prepared:
-    """A weight in the form that the kernels read. It stands in for `b` in `matmul`.
+    """A weight in the form that the kernels read. It stands in for `b` in `matmul`, or for `w`
+    in `conv2d`.
 
     It is a pytree, made by `prepare` or `Prepared.empty`. Checkpoint and optimize the weight,
     not this: a change to the leaf `w` does not reach `packed`.
@@ -35,6 +37,7 @@ class Prepared:
         ready: A boolean on the device. While it is false, products with this weight are NaN.
         precision: The name of the mode that it was packed for.
         packed_from: The name of the dtype that `w` had then, which gives a cast away.
+        packed_filter: The opaque bytes that `conv2d` reads, if `w` has four axes or more.
     """
 
     w: jax.Array
@@ -42,6 +45,7 @@ class Prepared:
     ready: jax.Array
     precision: str = dataclasses.field(metadata={"static": True})
     packed_from: str = dataclasses.field(metadata={"static": True}, repr=False)
+    packed_filter: jax.Array | None = dataclasses.field(default=None, repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,8 +66,11 @@ class Prepared:
         _check_rank(name, "shape", shape)
         mode = _precision.resolve(name, precision, default="highest")
         w = jnp.zeros(shape, _checks.requested_dtype(name, "dtype", dtype))
-        packed = jnp.zeros(_packed_shape(name, w, mode), jnp.uint8)
-        return cls(w, packed, jnp.zeros((), bool), mode, w.dtype.name)
+        leaves = {
+            leaf: jnp.zeros(form.packed_shape, jnp.uint8)
+            for leaf, form in _forms(name, w, mode).items()
+        }
+        return cls(w, ready=jnp.zeros((), bool), precision=mode, packed_from=w.dtype.name, **leaves)
 
     def invalidate(self, when: ArrayLike = True) -> Prepared:
         """The same cache, with `ready` cleared if `when` is true. `when` may be traced."""
@@ -86,7 +93,7 @@ def prepare(
     (3, 8)
 
     Args:
-        w: [*batch, K, N] or [K]: what `matmul` takes as `b`.
+        w: [*batch, K, N] or [K]: what `matmul` takes as `b`. Or [KH, KW, C, O], for `conv2d`.
         precision: As in `matmul`. With a cache, None means the cache's.
         cache: A `Prepared` of the same shape and dtype. If it is ready it comes back as it is,
             old weight included; if not, it is filled from `w`. The device decides, so this works
@@ -109,11 +116,8 @@ def prepare(
             raise ValueError(f"{name}: w must be {cache.dtype}, like the cache, got {w.dtype}.")
 
     config = spec.Config(name, mode, _checks.implementation(name, None, w.dtype))
-    if cache is None:
-        kept, packed, ready = _pack(w, config)
-    else:
-        kept, packed, ready = _fill(w, cache, config)
-    return Prepared(kept, packed, ready, mode, w.dtype.name)
+    leaves = _pack(w, config) if cache is None else _fill(w, cache, config)
+    return Prepared(precision=mode, packed_from=w.dtype.name, **leaves)
 
 
 def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike) -> str:
@@ -126,13 +130,19 @@ def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike)
     w = _checks.floats(op_name, f"{name}.w", prepared.w)
     _check_rank(op_name, f"{name}.w", w.shape)
     packed, ready = (_checks.array(op_name, name, a) for a in (prepared.packed, prepared.ready))
-    if (
-        w.dtype.name != prepared.packed_from
-        or packed.dtype != np.uint8
-        or packed.shape != _packed_shape(op_name, w, mode)
-        or ready.dtype != np.bool_
-        or ready.shape != w.shape[:-2][: ready.ndim]
-    ):
+    forms = _forms(op_name, w, mode)
+
+    def fits(leaf: str) -> bool:
+        form, value = forms.get(leaf), _checks.array(op_name, name, getattr(prepared, leaf))
+        return (
+            form is not None
+            and value.dtype == np.uint8
+            and value.shape == form.packed_shape
+            and ready.shape == form.batch[: ready.ndim]
+        )
+
+    is_intact = w.dtype.name == prepared.packed_from and ready.dtype == np.bool_
+    if not (is_intact and all(map(fits, _packed_leaves(prepared)))):
         raise ValueError(
             f"{op_name}: the leaves of {name} do not belong together: w is {w.dtype}{list(w.shape)}"
             f", packed is {packed.dtype}{list(packed.shape)} and ready is {ready.dtype}"
@@ -146,41 +156,67 @@ def _check_rank(op_name: str, name: str, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{op_name}: {name} must be [*batch, K, N] or [K], got ().")
 
 
-def _canonical_shape(w: jax.Array) -> tuple[int, ...]:
-    return (1, *w.shape, 1) if w.ndim == 1 else (math.prod(w.shape[:-2]), *w.shape[-2:])
+class _Form(NamedTuple):
+    """One way to read a weight as a batch of matrices, and pack it."""
+
+    batch: tuple[int, ...]
+    operand: Operand
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        return *self.batch, self.operand.prepared_bytes()
 
 
-def _packed_shape(op_name: str, w: jax.Array, mode: str) -> tuple[int, ...]:
-    matrices = jax.ShapeDtypeStruct(_canonical_shape(w), w.dtype)
-    operand = Operand.of(matrices, mode, k_major=False)
-    spec.check_sizes(op_name, operand)
-    return (*w.shape[:-2], operand.prepared_bytes())
+def _forms(op_name: str, w: jax.Array, mode: str) -> dict[str, _Form]:
+    """By the leaf that holds each. A 4-D weight may meet either op, and they sum it differently."""
+
+    def form(batch: tuple[int, ...], depth: int, lines: int) -> _Form:
+        return _Form(batch, Operand(mode, w.dtype, math.prod(batch), lines, depth, k_major=False))
+
+    shape = (*w.shape, 1) if w.ndim == 1 else w.shape
+    forms = {"packed": form(shape[:-2], *shape[-2:])}
+    spec.check_sizes(op_name, forms["packed"].operand)
+    depth = math.prod(shape[-4:-1])
+    if w.ndim >= 4 and not jax.export.is_symbolic_dim(depth) and depth <= MAX_DIMENSION:
+        forms["packed_filter"] = form(shape[:-4], depth, shape[-1])
+    return forms
+
+
+def _packed_leaves(prepared: Prepared) -> list[str]:
+    """`vmap` may have made it 4-D from weights that were not."""
+    return ["packed"] if prepared.packed_filter is None else ["packed", "packed_filter"]
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _pack(w: jax.Array, config: spec.Config) -> tuple[jax.Array, ...]:
-    shape = _packed_shape(config.op, w, config.precision)
+def _pack(w: jax.Array, config: spec.Config) -> Arrays:
+    def run(form: _Form, w: jax.Array) -> jax.Array:
+        packed = op.prepare({"w": w.reshape(form.operand.shape)}, ["prepared"], config)["prepared"]
+        return packed.reshape(form.packed_shape)
 
-    def run(w: jax.Array) -> jax.Array:
-        operands = {"w": w.reshape(_canonical_shape(w))}
-        return op.prepare(operands, ["prepared"], config)["prepared"].reshape(shape)
-
+    leaves = {
+        leaf: _sharding.partitioned_by_xla(functools.partial(run, form), PartitionSpec(), w)
+        for leaf, form in _forms(config.op, w, config.precision).items()
+    }
     # A copy, so that donating the result does not delete the caller's array.
-    return jnp.copy(w), _sharding.partitioned_by_xla(run, PartitionSpec(), w), jnp.ones((), bool)
+    return leaves | {"w": jnp.copy(w), "ready": jnp.ones((), bool)}
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> tuple[jax.Array, ...]:
-    def run(w: jax.Array, cache: Prepared) -> tuple[jax.Array, ...]:
-        shape = _canonical_shape(w)
-        operands = {
-            "w": w.reshape(shape),
-            "old_kept": cache.w.reshape(shape),
-            "old_prepared": cache.packed.reshape(shape[0], cache.packed.shape[-1]),
-            "ready": per_matrix(cache.ready, w.shape[:-2]),
-        }
-        new = op.prepare(_sharding.vary_together(operands), ["kept", "prepared"], config)
-        return new["kept"].reshape(w.shape), new["prepared"].reshape(cache.packed.shape)
+def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
+    """Each leaf has a call of its own, so that XLA drops those that a program never reads."""
+    forms = _forms(config.op, w, config.precision)
 
-    specs = tuple(PartitionSpec(*_sharding.spec_of(leaf)) for leaf in (cache.w, cache.packed))
-    return *_sharding.partitioned_by_xla(run, specs, w, cache), jnp.ones_like(cache.ready)
+    def run(leaf: str, w: jax.Array, ready: jax.Array, old: jax.Array) -> jax.Array:
+        batch, operand = forms["packed" if leaf == "w" else leaf]
+        operands = {"w": w.reshape(operand.shape), "ready": per_matrix(ready, batch)}
+        result = "kept" if leaf == "w" else "prepared"
+        shape = operand.shape if leaf == "w" else (operand.matrices, old.shape[-1])
+        operands = _sharding.vary_together(operands | {f"old_{result}": old.reshape(shape)})
+        return op.prepare(operands, [result], config)[result].reshape(old.shape)
+
+    leaves = {"ready": jnp.ones_like(cache.ready)}
+    for leaf in "w", *_packed_leaves(cache):
+        old = getattr(cache, leaf)
+        fill, like = functools.partial(run, leaf), PartitionSpec(*_sharding.spec_of(old))
+        leaves[leaf] = _sharding.partitioned_by_xla(fill, like, w, cache.ready, old)
+    return leaves

@@ -10,7 +10,7 @@ from jaxgpu.ffi.primitive import Names
 
 
 def product(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    a, b = (_rounded(operands[name], config.precision) for name in "ab")
+    a, b = (rounded(operands[name], config.precision) for name in "ab")
     a, b = a.mT if config.transpose_a else a, b.mT if config.transpose_b else b
     wide = jnp.float64 if a.dtype == jnp.float64 else jnp.float32
     c = jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=wide)
@@ -19,29 +19,24 @@ def product(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     return {"c": c.astype(spec.product(operands, config).result.dtype)}
 
 
-def _rounded(x: jax.Array, precision: str) -> jax.Array:
-    if x.dtype != jnp.float32:
-        return x
-    if precision == "tf32":
-        rounded: jax.Array = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
-    elif precision in ("fp16", "bf16"):
+def rounded(x: jax.Array, precision: str) -> jax.Array:
+    result = x
+    if x.dtype == jnp.float32 and precision == "tf32":
+        result = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+    elif x.dtype == jnp.float32 and precision in ("fp16", "bf16"):
         # Without the barrier, XLA on a GPU deletes the round trip.
         narrow = x.astype(jnp.float16 if precision == "fp16" else jnp.bfloat16)
-        rounded = lax.optimization_barrier(narrow).astype(x.dtype)
-    else:
-        rounded = x
-    return rounded
+        result = lax.optimization_barrier(narrow).astype(x.dtype)
+    return result
 
 
 def prepare(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     """The reference needs only w. Zeros lack the kernels' seal, so no GPU will believe them."""
     w = operands["w"]
     shape = spec.prepared_shapes(operands, config)["prepared"].shape
-    zeros = jnp.zeros_like(w, jnp.uint8, shape)
-    if "ready" not in operands:
-        return {"prepared": zeros}
-    ready = operands["ready"]
-    return {
-        "prepared": jnp.where(ready[:, None], operands["old_prepared"], zeros),
-        "kept": jnp.where(ready[:, None, None], operands["old_kept"], w),
-    }
+    fresh = {"prepared": jnp.zeros_like(w, jnp.uint8, shape), "kept": w}
+    for name, value in fresh.items():
+        if f"old_{name}" in operands:
+            ready = jnp.expand_dims(operands["ready"], range(1, value.ndim))
+            fresh[name] = jnp.where(ready, operands[f"old_{name}"], value)
+    return fresh

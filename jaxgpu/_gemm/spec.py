@@ -7,8 +7,9 @@
 
 A and B are equal, or one of them is 1. a and b have one dtype, and so has c unless it is float32.
 
-Preparing takes `w` [B, K, N] and gives `prepared`. With a cache it also takes `ready`, `old_kept`
-and `old_prepared`, and gives `kept`: w, or old_kept where that was ready.
+Preparing takes `w` [B, K, N] and gives `prepared`. With a cache it also takes `ready`, and
+`old_prepared`, which it keeps where that is true. Given `old_kept` instead, it gives `kept`: w, or
+old_kept where that was ready.
 """
 
 import dataclasses

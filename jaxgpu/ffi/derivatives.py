@@ -66,7 +66,7 @@ def _as_function_of(
     return fn, {name: operands[name] for name in names}
 
 
-def _nonzero(names: Names, tangents: Sequence[Any]) -> Arrays:
+def nonzero(names: Names, tangents: Sequence[Any]) -> Arrays:
     return {
         name: tangent
         for name, tangent in named(names, tangents).items()
@@ -91,7 +91,7 @@ def _jvp_with_residuals(
 
     # Residuals are a cache of what the operands determine, so they need no tangents of their own.
     d_outputs = {d(name): ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()) for name in results}
-    d_operands = {d(name): t for name, t in _nonzero(operands, tangents).items()}
+    d_operands = {d(name): t for name, t in nonzero(operands, tangents).items()}
     if d_operands and visible:
         saved = {name: outputs[name] for name in residuals}
         d_outputs |= tangent(given | saved | d_operands, map(d, visible), config)  # type: ignore[arg-type]
@@ -107,7 +107,7 @@ def _jvp_by_reference(
     results: Names,
     config: Config,
 ) -> Any:
-    moving = _nonzero(operands, tangents)
+    moving = nonzero(operands, tangents)
     fn, at = _as_function_of(moving, op, named(operands, primals), results, config)
     return jax.jvp(fn, (at,), (moving,))
 
@@ -123,6 +123,6 @@ def _transpose(
     given = named(operands, args)
     wanted = [name for name, arg in given.items() if ad.is_undefined_primal(arg)]
     fixed = {name: arg for name, arg in given.items() if name == primal(name)}
-    arrived = _nonzero(results, cotangents)
+    arrived = nonzero(results, cotangents)
     outputs = transposed(fixed | arrived, wanted, config) if arrived else {}
     return [outputs.get(name) for name in operands]

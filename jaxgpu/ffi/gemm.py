@@ -7,6 +7,7 @@ notice needs a new name, beside the old one.
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -61,6 +62,15 @@ class Operand:
         return _OWN_MODES.get(self.dtype.name, self.precision)
 
     @property
+    def piece(self) -> np.dtype[Any]:
+        """What the tensor cores read. float32 stands for TF32."""
+        return jnp.dtype(_PIECES.get(self.mode, "float32"))
+
+    @property
+    def is_split(self) -> bool:
+        return self.mode in _SPLIT_MODES
+
+    @property
     def by_fma(self) -> bool:
         is_short = self.depth < 48 or 16 * self._packed_depth > 17 * self.depth
         return self.mode == "ieee" or self.depth == 0 or (self.mode == "highest" and is_short)
@@ -71,7 +81,7 @@ class Operand:
 
     def packed_bytes(self) -> int:
         """Of one matrix. Zero, if the kernels can read it where it is."""
-        piece, split = jnp.dtype(_PIECES.get(self.mode, "float32")), self.mode in _SPLIT_MODES
+        piece, split = self.piece, self.is_split
         pitch = (self.depth if self.k_major else self.lines) * self.dtype.itemsize
         readable = pitch % ALIGNMENT == 0 and (self.k_major or piece.itemsize == 2)
         if self.by_fma or (readable and self.dtype == piece and not split):
@@ -85,9 +95,13 @@ class Operand:
         return packed and packed + _SEAL_BYTES
 
     def survey_bytes(self) -> int:
-        if self.by_fma or self.mode not in _SPLIT_MODES:
+        if self.by_fma or not self.is_split:
             return 0
         return 4 * self.matrices * self.lines * min(ceil_div(self.depth, 256), 32)
+
+    def packing_parts(self) -> list[int]:
+        """What packing it takes from a workspace."""
+        return [self.matrices * self.packed_bytes(), self.survey_bytes()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,17 +122,17 @@ class Product:
         dtype = np.float32 if self.float32_result else self.a.dtype
         return jax.ShapeDtypeStruct((batch, self.a.lines, self.b.lines), dtype)
 
+    @property
+    def _splits(self) -> int:
+        wanted = self.a.depth // (8 * max(self.split_columns, 128))
+        return 1 if self.a.by_fma else min(max(wanted, 1), 64)
+
     def workspace_bytes(self) -> int:
         """The packed operands, their surveys, and the partial sums if K is split."""
         if self.result.size == 0 or self.a.by_fma:
             return 0
-        parts = []
-        for operand in [self.a] if self.is_prepared else [self.a, self.b]:
-            parts += [operand.matrices * operand.packed_bytes(), operand.survey_bytes()]
-        k = self.a.depth
-        wanted = min(max(k // (8 * max(self.split_columns, 128)), 1), 64)
-        splits = ceil_div(k, round_up(ceil_div(k, wanted), 64))
-        return carve(*parts, 4 * self.result.size * splits if splits > 1 else 0)
+        parts = self.a.packing_parts() + ([] if self.is_prepared else self.b.packing_parts())
+        return carve(*parts, partial_sums_bytes(self.result.size, self.a.depth, self._splits))
 
     def run(self, operands: Arrays) -> Arrays:
         attributes = {
@@ -133,32 +147,55 @@ class Product:
         return custom_call(MATMUL, operands, {"c": self.result}, attributes, self.workspace_bytes())
 
     def explain(self, device: Device) -> str:
-        batch, m, n = self.result.shape
-        plan = loader.extension().plan_gemm(
-            device,
-            mode=self.a.mode,
-            batch=batch,
-            m=m,
-            n=n,
-            k=self.a.depth,
-            split_columns=self.split_columns,
-            result_itemsize=self.result.dtype.itemsize,
-            stages=self.stages or 0,
-            portable=self.portable,
-        )
-        if plan.kernel != "wgmma":
-            return f"{self.a.mode} on the {'FMA' if plan.kernel == 'fma' else 'mma.sync'} kernel"
-        return (
-            f"{self.a.mode} on the wgmma kernel, {plan.rows}x{plan.columns} tiles in clusters of "
-            f"{plan.cluster}, {plan.stages} stages"
+        return explain_plan(
+            device, self.b, self.result, self._splits, portable=self.portable, stages=self.stages
         )
 
 
-def prepare(w: Operand, operands: Arrays) -> Arrays:
-    """Packs operands["w"]. Given a cache, updates it in place where it is not ready."""
-    results = {"prepared": jax.ShapeDtypeStruct((w.matrices, w.prepared_bytes()), np.uint8)}
-    in_place = {}
-    if "ready" in operands:
-        results["kept"] = jax.ShapeDtypeStruct(operands["w"].shape, w.dtype)
-        in_place = {"old_kept": "kept", "old_prepared": "prepared"}
-    return custom_call(PREPARE, operands, results, {"mode": w.mode}, w.survey_bytes(), in_place)
+def partial_sums_bytes(results: int, depth: int, splits: int) -> int:
+    """If K is cut into at most `splits` runs."""
+    runs = depth and ceil_div(depth, round_up(ceil_div(depth, splits), 64))
+    return 4 * results * runs if runs > 1 else 0
+
+
+def explain_plan(
+    device: Device,
+    b: Operand,
+    result: jax.ShapeDtypeStruct,
+    splits: int,
+    *,
+    portable: bool,
+    stages: int | None = None,
+    gathers: bool = False,
+) -> str:
+    plan = loader.extension().plan_gemm(
+        device,
+        mode=b.mode,
+        batch=result.shape[0],
+        m=math.prod(result.shape[1:-1]),
+        n=b.lines,
+        k=b.depth,
+        splits=splits,
+        result_itemsize=result.dtype.itemsize,
+        stages=stages or 0,
+        portable=portable,
+        gathers=gathers,
+    )
+    if plan.kernel != "wgmma":
+        return f"{b.mode} on the {'FMA' if plan.kernel == 'fma' else 'mma.sync'} kernel"
+    return (
+        f"{b.mode} on the wgmma kernel, {plan.rows}x{plan.columns} tiles in clusters of "
+        f"{plan.cluster}, {plan.stages} stages"
+    )
+
+
+def prepare(w: Operand, operands: Arrays, result: str) -> Arrays:
+    """Packs operands["w"] as "prepared", or copies it as "kept".
+
+    Given `ready` and the old result, it updates that in place, and only where the flag is false.
+    """
+    packs = result == "prepared"
+    shape = ((w.matrices, w.prepared_bytes()), np.uint8) if packs else (w.shape, w.dtype)
+    in_place = {f"old_{result}": result} if "ready" in operands else {}
+    results, scratch = {result: jax.ShapeDtypeStruct(*shape)}, w.survey_bytes() if packs else 0
+    return custom_call(PREPARE, operands, results, {"mode": w.mode}, scratch, in_place)

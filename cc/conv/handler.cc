@@ -1,0 +1,86 @@
+#include "conv/handler.h"
+
+#include <initializer_list>
+#include <string>
+
+#include "gemm/arguments.h"
+#include "gemm/pipeline.h"
+
+namespace jaxgpu::conv {
+namespace {
+
+using namespace gemm;
+
+constexpr int64_t kMaxSplits = 1024;
+
+// Refuses sizes whose product the kernels cannot hold, even where one of them is zero.
+bool require_small(Call& call, std::string_view what, std::initializer_list<int64_t> sizes) {
+  int64_t product = 1;
+  for (const int64_t size : sizes) {
+    product = std::min(product * std::max<int64_t>(size, 1), kMaxDimension + 1);
+  }
+  call.require(product <= kMaxDimension, what, " must be at most ", kMaxDimension);
+  return product <= kMaxDimension;
+}
+
+Sweep take_sweep(Call& call, const std::string& axis, int inputs, int taps) {
+  constexpr int64_t kMost = Patches::kReach - 1;
+  const auto take = [&](const char* name, int64_t least) {
+    return static_cast<int>(take_integer(call, name + ("_" + axis), least, kMost));
+  };
+  const Sweep sweep = {inputs,
+                       take("outputs", 0),
+                       taps,
+                       take("stride", 1),
+                       take("dilation", 1),
+                       take("before", -kMost)};
+  call.require((sweep.outputs - int64_t{1}) * sweep.stride - sweep.before <= kMost &&
+                   (taps - int64_t{1}) * sweep.dilation <= kMost,
+               "the filter must stay within ", kMost, " pixels of the image's start along ", axis);
+  return sweep;
+}
+
+// y = x * w, for x [A, N, H, W, C] and w [B, KH, KW, C, O]. A and B are equal, or one of them is 1.
+class Convolution {
+ public:
+  static constexpr const char* kName = "jaxgpu_conv2d_v1";
+
+  explicit Convolution(Call& call) {
+    const DType type = call.float_type("x");
+    const Shape x = call.shape("x", 5, kMaxDimension), w = call.shape("w", 5, kMaxDimension);
+    const Sweep down = take_sweep(call, "h", x[2], w[1]),
+                across = take_sweep(call, "w", x[3], w[2]);
+    call.require(x[4] == w[3], "x and w must have one C, got ", x[4], " and ", w[3]);
+    if (!require_small(call, "N H W", {x[1], x[2], x[3]}) ||
+        !require_small(call, "the output's N H W", {x[1], down.outputs, across.outputs}) ||
+        !require_small(call, "KH KW C", {w[1], w[2], w[3]})) {
+      return;
+    }
+
+    Product p = {};
+    p.mode = take_mode(call, type);
+    p.gathers = true;
+    p.patches = Patches(x[1], down, across, x[4]);
+    p.a = Operand::images(call.operand("x", xla_type(type), x), type, x[0], p.patches);
+    p.b = Operand::dense(call.operand("w", xla_type(type), w), type, w[0], w[4], p.k(), false);
+    const void* prepared = take_batch_and_cache(call, p);
+    p.c_type = call.attribute<bool>("float32_result") ? DType::kFloat32 : type;
+    p.c =
+        call.result("y", xla_type(p.c_type), {p.batch, x[1], down.outputs, across.outputs, p.n()});
+    limits_.portable = call.attribute<bool>("portable");
+    pipeline_ =
+        Pipeline(p, prepared, take_integer(call, "splits", 1, kMaxSplits), call.workspace());
+  }
+
+  Status launch(cudaStream_t stream) const { return pipeline_.run(limits_, stream); }
+
+ private:
+  Pipeline pipeline_;
+  Limits limits_;
+};
+
+}  // namespace
+
+std::vector<Target> targets() { return {Handlers<Convolution>::target()}; }
+
+}  // namespace jaxgpu::conv

@@ -1,0 +1,1 @@
+"""Two-dimensional convolution, as a product that gathers its left operand."""

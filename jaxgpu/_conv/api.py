@@ -1,0 +1,132 @@
+"""The public convolution."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgpu import _checks, _precision, _sharding
+from jaxgpu._checks import Implementation
+from jaxgpu._conv import geometry, op, spec
+from jaxgpu._gemm import op as gemm_op
+from jaxgpu._gemm import prepared
+from jaxgpu._gemm import spec as gemm_spec
+from jaxgpu._gemm.prepared import Prepared
+from jaxgpu._precision import PrecisionLike
+from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.conv import Sweep
+
+
+def conv2d(
+    x: ArrayLike,
+    w: ArrayLike | Prepared,
+    *,
+    strides: int | Sequence[int] = 1,
+    padding: str | int | Sequence[Sequence[int]] = "SAME",
+    dilation: int | Sequence[int] = 1,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Convolves images as `lax` does, by default with float32's accuracy on tensor cores.
+
+    With the kernels, an image's bits do not depend on the other images, `prepare` or the run.
+
+    >>> conv2d(jnp.ones((2, 32, 32, 3)), jnp.ones((5, 5, 3, 16)), strides=2).shape
+    (2, 16, 16, 16)
+
+    Args:
+        x: [N, H, W, C].
+        w: [KH, KW, C, O], or a `Prepared` of it.
+        strides: One int, or one for H and one for W.
+        padding: "SAME", "SAME_LOWER", "VALID", one int for every edge, or
+            ((top, bottom), (left, right)). A negative amount crops.
+        dilation: The distance between the filter's taps. One int, or one for H and one for W.
+        precision: As in `matmul`.
+        preferred_element_type: The result's dtype. By default that of the promoted operands.
+        implementation: As in `matmul`.
+    """
+    name = "conv2d"
+    if isinstance(x, Prepared):
+        raise ValueError(f"{name}: only w may be a Prepared, got one for x. Pass x.w instead.")
+    operands = {"x": _checks.floats(name, "x", x)}
+    if isinstance(w, Prepared):
+        mode = prepared.check(name, "w", w, precision)
+        operands |= {"w": jnp.asarray(w.w), "ready": w.ready}
+    else:
+        mode = _precision.resolve(name, precision, default="highest")
+        operands["w"] = _checks.floats(name, "w", w)
+    shapes = operands["x"].shape, operands["w"].shape
+    sweeps = geometry.sweeps(name, *shapes, strides, padding, dilation)
+
+    dtype, result_dtype = _checks.promoted(
+        name, operands["x"], operands["w"], preferred_element_type
+    )
+    if isinstance(w, Prepared) and w.packed_filter is not None and w.dtype == dtype:
+        operands["prepared"] = w.packed_filter
+    config = spec.Config(
+        name,
+        mode,
+        _checks.implementation(name, implementation, dtype),
+        sweeps,
+        float32_result=dtype.itemsize == 2 and result_dtype != dtype,
+    )
+    y: jax.Array = _conv2d(operands, dtype, result_dtype, config)
+    return y
+
+
+# The jit makes an eager call one dispatch.
+@functools.partial(jax.jit, static_argnames=("dtype", "result_dtype", "config"))
+def _conv2d(
+    operands: Arrays, dtype: np.dtype[Any], result_dtype: np.dtype[Any], config: spec.Config
+) -> jax.Array:
+    def run(operands: Arrays) -> jax.Array:
+        canonical = operands | {name: operands[name].astype(dtype) for name in "xw"}
+        if "ready" in operands:
+            canonical["ready"] = jnp.all(operands["ready"])
+        canonical = _sharding.vary_together({name: a[None] for name, a in canonical.items()})
+        return _convolve(*_merge_columns(canonical, config))[0].astype(result_dtype)
+
+    images, channels = _sharding.spec_of(operands["x"])[0], _sharding.spec_of(operands["w"])[3]
+    result_spec = PartitionSpec(*_sharding.without_repeats([images, None, None, channels]))
+    return _sharding.partitioned_by_xla(run, result_spec, operands)
+
+
+def _merge_columns(operands: Arrays, config: spec.Config) -> tuple[Arrays, spec.Config]:
+    """Treats pixels that are always read together as one with more channels. Nothing moves.
+
+    A patch embedding of three channels then loads whole vectors, not single values.
+    """
+    down, across = config.sweeps
+    widths = [operands[name].shape[-2 if name == "x" else -3] for name in "xw"]
+    if across.dilation != 1 or any(map(jax.export.is_symbolic_dim, widths)):
+        return operands, config
+    run = math.gcd(*widths, across.stride, across.before)
+    (*images, width, channels), (*rows, taps, _, outputs) = operands["x"].shape, operands["w"].shape
+    merged = {
+        "x": operands["x"].reshape(*images, width // run, run * channels),
+        "w": operands["w"].reshape(*rows, taps // run, run * channels, outputs),
+    }
+    across = across._replace(stride=across.stride // run, before=across.before // run)
+    return operands | merged, dataclasses.replace(config, sweeps=(down, across))
+
+
+def _convolve(operands: Arrays, config: spec.Config) -> jax.Array:
+    x, w = operands["x"], operands["w"]
+    if w.shape[1:3] != (1, 1) or config.sweeps != tuple(Sweep(n, 1, 1, 0) for n in x.shape[2:4]):
+        return op.convolution(operands, ["y"], config)["y"]
+
+    # Each patch is one pixel, so x is already the matrix that would be gathered.
+    factors = {"a": jax.lax.collapse(x, 1, 4), "b": jax.lax.collapse(w, 1, 4)}
+    factors |= {name: a for name, a in operands.items() if name not in ("x", "w")}
+    product = gemm_spec.Config(
+        config.op, config.precision, config.implementation, float32_result=config.float32_result
+    )
+    return gemm_op.product(factors, ["c"], product)["c"].reshape(*x.shape[:4], w.shape[4])

@@ -1,0 +1,88 @@
+"""The convolution's custom call. The sizes here repeat those in cc/gemm/layout.h.
+
+Stored programs name this target, so its meaning is fixed: a change that an old program would
+notice needs a new name, beside the old one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgpu.ffi.call import Arrays, custom_call
+from jaxgpu.ffi.gemm import Operand, explain_plan, partial_sums_bytes
+from jaxgpu.ffi.sizes import ALIGNMENT, carve, ceil_div, round_up
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+CONV2D = "jaxgpu_conv2d_v1"
+
+MAX_REACH = 2**30 - 1  # Of any coordinate, or distance between two.
+
+
+class Sweep(NamedTuple):
+    """How a filter moves along one axis. Output i reads i * stride + tap * dilation - before."""
+
+    outputs: int
+    stride: int
+    dilation: int
+    before: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """One call: y = x * w, where either operand may be one that all the groups share."""
+
+    x_shape: tuple[int, ...]  # [groups, N, H, W, C]
+    w: Operand  # [groups, KH * KW * C, O]
+    sweeps: tuple[Sweep, Sweep]
+    is_prepared: bool
+    float32_result: bool
+    splits: int
+    portable: bool
+
+    @property
+    def result(self) -> jax.ShapeDtypeStruct:
+        groups = self.w.matrices if self.x_shape[0] == 1 else self.x_shape[0]
+        shape = groups, self.x_shape[1], *(sweep.outputs for sweep in self.sweeps), self.w.lines
+        return jax.ShapeDtypeStruct(shape, np.float32 if self.float32_result else self.w.dtype)
+
+    def workspace_bytes(self) -> int:
+        """The packed images and filter, their surveys, and the partial sums if K is split."""
+        if self.result.size == 0:
+            return 0
+        parts = self._image_parts()
+        if not self.is_prepared:
+            parts += self.w.packing_parts()
+        return carve(*parts, partial_sums_bytes(self.result.size, self.w.depth, self.splits))
+
+    def _image_parts(self) -> list[int]:
+        if self.w.by_fma or self.w.dtype != np.float32:
+            return []
+        groups, images, values = *self.x_shape[:2], math.prod(self.x_shape[2:])
+        plane = round_up(images * values * self.w.piece.itemsize, ALIGNMENT)
+        if not self.w.is_split:
+            return [groups * plane]
+        survey = 4 * images * min(max(ceil_div(values, 4096), 1), 1024)
+        return [groups * (2 * plane + round_up(4 * images, ALIGNMENT)), groups * survey]
+
+    def run(self, operands: Arrays) -> Arrays:
+        attributes = {
+            "mode": self.w.mode,
+            "float32_result": self.float32_result,
+            "splits": np.int64(self.splits),
+            "portable": self.portable,
+        }
+        for axis, sweep in zip("hw", self.sweeps, strict=True):
+            attributes |= {f"{name}_{axis}": np.int64(n) for name, n in sweep._asdict().items()}
+        return custom_call(CONV2D, operands, {"y": self.result}, attributes, self.workspace_bytes())
+
+    def explain(self, device: Device) -> str:
+        return explain_plan(
+            device, self.w, self.result, self.splits, portable=self.portable, gathers=True
+        )
