@@ -57,7 +57,7 @@ Status sweep(const std::string& label, Mode mode, int m, int n, int k, const std
   const double best = cycles(packed, chosen.schedule, device);
   std::vector<Plan> plans = {{Kernel::kFma, {}}, plan(packed, {true}, device)};
   for (const Schedule& schedule : wgmma_schedules(packed, {}, device)) {
-    if (cycles(packed, schedule, device) < 1.9 * best) plans.push_back({Kernel::kWgmma, schedule});
+    if (cycles(packed, schedule, device) < 1.4 * best) plans.push_back({Kernel::kWgmma, schedule});
   }
 
   for (const auto& [kernel, schedule] : plans) {
@@ -78,13 +78,8 @@ Status sweep(const std::string& label, Mode mode, int m, int n, int k, const std
       std::puts(kernel == Kernel::kFma ? "fma,,,," : "mma,,,,");
       continue;
     }
-    Product q = packed;
-    const auto multiply = packed.gathers ? run_gathering_wgmma : run_wgmma;
-    const auto alone = [&, s = schedule] { return multiply(q, s, device, nullptr); };
-    for (q.knob = 3; q.knob > 0; --q.knob) {
-      JAXGPU_TRY(Bench::time(alone, repeats, &kernel_micros));
-      std::printf("k%d=%.1f,", q.knob, kernel_micros);
-    }
+    const auto multiply = gathers_by_threads(packed) ? run_gathering_wgmma : run_wgmma;
+    const auto alone = [&, s = schedule] { return multiply(packed, s, device, nullptr); };
     JAXGPU_TRY(Bench::time(alone, repeats, &kernel_micros));
     std::printf("%dx%d,%d,%d,%.1f,%.3f\n", kTiles[schedule.tile].rows,
                 kTiles[schedule.tile].columns, schedule.cluster, schedule.stages, kernel_micros,

@@ -99,7 +99,7 @@ void bind_gemm_planner(nb::module_& module) {
         p.a = Operand::dense(nullptr, DType::kFloat32, batch, m, k, true);
         p.b = Operand::dense(nullptr, DType::kFloat32, batch, n, k, true);
         p.c_type = result_itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
-        p.gathers = gathers;
+        p.gathers = gathers;  // With no images to describe, the copy engine cannot do it.
         Workspace none;
         return plan(Pipeline(p, nullptr, splits, none).packed(), {portable, stages}, device);
       },

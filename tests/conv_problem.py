@@ -72,6 +72,22 @@ class Problem:
         return self.exact(x, w), (d_x, d_w)
 
 
+def _column(pixels, channels=64, taps=2, stride=1, padding=(0, 0), dilation=1):
+    x, w = (3, pixels, 3, channels), (taps, 2, channels, 24)
+    return Problem(x, w, (stride, 1), (padding, (1, 0)), (dilation, 1))
+
+
+# Pairs of problems just within, and just beyond, what Hopper's copy engine can gather.
+TMA_LIMITS = [
+    (_column(9), _column(9, channels=72)),
+    (_column(40, stride=8), _column(40, stride=9)),
+    (_column(9, padding=(127, 0)), _column(9, padding=(128, 0))),
+    (_column(9, padding=(0, 128)), _column(9, padding=(0, 129))),
+    (_column(140, dilation=127), _column(140, dilation=128)),
+    tuple(_column(300, padding=(0, 200), dilation=d) for d in (255, 256)),
+]
+
+
 def random_problem(seed, kind):
     """Any geometry, cropping included, with channel counts of every alignment."""
     rng = np.random.default_rng(seed)
@@ -82,7 +98,7 @@ def random_problem(seed, kind):
     taps, dilation, padding = pair(1, 5), pair(1, 1 + seed % 3), (pair(-2, 4), pair(-2, 4))
     axes = zip(taps, dilation, padding, pair(2, 20), strict=True)
     pixels = [max((k - 1) * d - sum(p), 0) + spare for k, d, p, spare in axes]
-    channels, outputs = rng.choice([1, 3, 6, 12, 17, 40, 72], 2).tolist()
+    channels, outputs = rng.choice([1, 3, 6, 12, 17, 40, 64, 64, 64], 2).tolist()
     x = int(rng.choice([2, 3, 4, 8])), *pixels, channels
     return Problem(x, (*taps, channels, outputs), pair(1, 4), padding, dilation, *kind)
 

@@ -9,7 +9,7 @@ from jax import lax
 import conv_problem
 import harness
 import jaxgpu
-from conv_problem import Problem, random_problem
+from conv_problem import TMA_LIMITS, Problem, random_problem
 from matmul_problem import ACCURATE, KINDS, normal
 
 NONE = ((0, 0), (0, 0))
@@ -17,9 +17,14 @@ NONE = ((0, 0), (0, 0))
 
 @harness.each_implementation
 class AccuracyTest(conv_problem.TestCase):
-    @parameterized.parameters(*KINDS)
-    def test_every_mode(self, mode, dtype):
-        self.check(Problem((8, 13, 11, 72), (3, 3, 72, 136), precision=mode, dtype=dtype))
+    @parameterized.product(kind=KINDS, channels=(64, 72))
+    def test_every_mode(self, kind, channels):
+        problem = Problem((channels, 6, 7, channels), (3, 3, channels, 2 * channels))
+        self.check(problem.but(precision=kind[0], dtype=kind[1]))
+
+    @parameterized.parameters(*(problem for pair in TMA_LIMITS for problem in pair))
+    def test_both_sides_of_the_copy_engines_limits(self, problem):
+        self.check(problem)
 
     @parameterized.product(
         kind=(("highest", "float32"), ("tf32", "float32"), (None, "float16")),

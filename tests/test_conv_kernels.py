@@ -19,9 +19,12 @@ from matmul_problem import KINDS, normal, tolerance
 class KernelTest(conv_problem.TestCase):
     implementation = "cuda"
 
-    @parameterized.parameters(*KINDS)
-    def test_an_image_does_not_depend_on_the_batch_or_prepare(self, mode, dtype):
-        problem = Problem((90, 13, 15, 40), (3, 3, 40, 133), precision=mode, dtype=dtype)
+    @parameterized.product(kind=KINDS, channels=(40, 64))
+    def test_an_image_does_not_depend_on_the_batch_or_prepare(self, kind, channels):
+        mode, dtype = kind
+        problem = Problem(
+            (90, 13, 15, channels), (3, 3, channels, 133), precision=mode, dtype=dtype
+        )
         x, w, _ = problem.data()
         if dtype == "float32":  # An image that "highest" must redo, and one that it must not spoil.
             x[1, 0, 0, 0], x[7, 0, 0, 0] = 2.0**40, np.nan
@@ -56,12 +59,12 @@ class PortableKernelTest(KernelTest):
 class LargeTest(conv_problem.TestCase):
     @harness.needs_gpu_memory(50)
     def test_more_than_two_to_the_31_elements(self):
-        problem = Problem((1, 16, 16, 16), (3, 3, 16, 16))
+        problem = Problem((1, 8, 8, 64), (3, 3, 64, 64))
         last, w = normal(problem.x, problem.w)
 
         @functools.partial(jax.jit, static_argnums=(0, 1))
         def last_image(mode, implementation):
-            x = jnp.zeros((2**19 + 3, 16, 16, 16)).at[-1:].set(last)
+            x = jnp.zeros((2**19 + 3, 8, 8, 64)).at[-1:].set(last)
             return jaxgpu.conv2d(x, w, precision=mode, implementation=implementation)[-1:]
 
         for mode, implementation in ("highest", "cuda"), ("tf32", "portable"), ("ieee", "cuda"):
@@ -71,22 +74,27 @@ class LargeTest(conv_problem.TestCase):
 
 @harness.needs_hopper
 class TileTest(conv_problem.TestCase):
-    @parameterized.parameters(
-        ("highest", "float32", 3),
-        ("tf32x3", "float32", 3),
-        ("tf32", "float32", 5),
-        (None, "float16", 5),
+    @parameterized.product(
+        kind=(
+            ("highest", "float32"),
+            ("tf32x3", "float32"),
+            ("tf32", "float32"),
+            (None, "float16"),
+        ),
+        channels=(24, 64),
     )
-    def test_every_tile(self, mode, dtype, count):
+    def test_every_tile(self, kind, channels):
+        mode, dtype = kind
         by_tile = {}
         for images in 200, 64, 30, 2:
             for outputs in 768, 384, 256, 192, 128, 64:
-                x, w = (images, 13, 13, 24), (3, 2, 24, outputs)
+                x, w = (images, 13, 13, channels), (3, 2, channels, outputs)
                 problem = Problem(x, w, precision=mode, dtype=dtype)
                 specs = (jax.ShapeDtypeStruct(shape, dtype) for shape in (x, w))
                 (line,) = jaxgpu.explain(problem.forward, *specs)
-                by_tile[re.search(r"\d+x\d+", line)[0]] = problem
-        self.assertLen(by_tile, count)
+                by_tile[re.search(r"\d+x\d+ tiles", line)[0]] = problem
+                self.assertEqual(line.endswith("by TMA"), channels == 64)
+        self.assertLen(by_tile, 3 if mode in ("highest", "tf32x3") else 5 + (channels == 64))
         for problem in by_tile.values():
             x, w, _ = problem.data()
             self.assert_close(problem.forward(x, w), problem.exact(x, w), tolerance(mode, dtype))

@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 
 import harness
 import jaxgpu
-from conv_problem import Problem, random_problem
+from conv_problem import TMA_LIMITS, Problem, random_problem
 from jaxgpu.ffi import conv, gemm
 from matmul_problem import KINDS
 
@@ -56,6 +56,15 @@ class ProgramTest(harness.TestCase):
         (y, gradients), _ = harness.dry_run(train, *problem.data())
         self.assertEqual([a.shape for a in (y, *gradients)], [problem.y, problem.x, problem.w])
 
+    @parameterized.parameters(range(12))
+    def test_python_and_the_handler_agree_on_what_tma_can_gather(self, index):
+        """Only if it cannot does "tf32" need a rounded copy. The handler refuses one too small."""
+        problem = TMA_LIMITS[index // 2][index % 2].but(precision="tf32")
+        x, w, _ = problem.data()
+        needed = jaxgpu.workspace_bytes(problem.forward, x, jaxgpu.prepare(w, precision="tf32"))
+        self.assertEqual(needed, index % 2 * x.nbytes)
+        harness.dry_run(problem.forward, x, w)
+
     def test_export_with_a_symbolic_batch(self):
         (batch,) = jax.export.symbolic_shape("batch")
         check = jax.export.DisabledSafetyCheck.custom_call(conv.CONV2D)
@@ -67,7 +76,7 @@ class ProgramTest(harness.TestCase):
 
     @parameterized.parameters(
         (Problem((2**11, 2**10, 2**10, 1), (3, 3, 1, 1)), r"N \* H \* W"),
-        (Problem(padding=((2**31, 0), (0, 0)), strides=(2**30, 1)), "1073741823 pixels"),
+        (Problem(padding=((2**31, 0), (0, 0)), strides=(2**30, 1)), "at most 1073741823"),
     )
     def test_too_large(self, problem, message):
         with self.assertRaisesRegex(ValueError, f"conv2d: .*{message}"):
@@ -95,7 +104,7 @@ class HandlerTest(harness.TestCase):
     def call(self, mode="highest", x_shape=(1, 3, 10, 10, 3), spare=0, **changes):
         harness.register_checkers()
         w = gemm.Operand(mode, np.dtype("f4"), 1, lines=5, depth=192, k_major=False)
-        call = conv.Convolution(x_shape, w, (self.SWEEP,) * 2, False, False, 2, False)
+        call = conv.Convolution(x_shape, w, (8, 8), (self.SWEEP,) * 2, False, False, 2, False)
         call = dataclasses.replace(call, **changes)
         operands = {"x": np.ones(x_shape, "f4"), "w": np.ones((1, 8, 8, 3, 5), "f4")}
         size = call.workspace_bytes() + spare

@@ -51,6 +51,7 @@ class Convolution {
     const Sweep down = take_sweep(call, "h", x[2], w[1]),
                 across = take_sweep(call, "w", x[3], w[2]);
     call.require(x[4] == w[3], "x and w must have one C, got ", x[4], " and ", w[3]);
+    call.require(x[4] < Patches::kReach, "C must be below ", Patches::kReach, ", got ", x[4]);
     if (!require_small(call, "N H W", {x[1], x[2], x[3]}) ||
         !require_small(call, "the output's N H W", {x[1], down.outputs, across.outputs}) ||
         !require_small(call, "KH KW C", {w[1], w[2], w[3]})) {

@@ -9,8 +9,9 @@ namespace jaxgpu::gemm {
 // One warp's share of the work: kLineBytes of each of kRows rows, a stage.
 //
 // A lane keeps to one k, so it finds its tap once a stage. It reads the rows' origins from a table
-// in shared memory, which the warp fills once a tile.
-template <class F, int kRows, int kLineBytes>
+// in shared memory, which the warp fills once a tile. Neighbouring taps read much the same pixels,
+// so loads go through L1. Values that cp.async cannot move take up to kRegisters at a time.
+template <class F, int kRows, int kLineBytes, int kRegisters = 16>
 class Gatherer {
   using T = typename F::T;
   using Place = Patches::Place;
@@ -35,7 +36,6 @@ class Gatherer {
   // `to(plane, row, byte)` is a shared-memory address. A piece must not straddle two pixels.
   template <class To>
   __device__ void fetch(int first_k, To to) const {
-    if (p_.knob & 2) return copy_pieces<16, true>(first_k, to);
     if (pixel_bytes() % 16 == 0) return copy_pieces<16>(first_k, to);
     if (pixel_bytes() % 8 == 0) return copy_pieces<8>(first_k, to);
     if constexpr (sizeof(T) == 2) {
@@ -52,7 +52,7 @@ class Gatherer {
     return p_.patches.address<T>(images_ + plane * p_.a.plane_stride, origin, tap);
   }
 
-  template <int kBytes, bool kCache = (kBytes < 16), class To>
+  template <int kBytes, class To>
   __device__ void copy_pieces(int first_k, To to) const {
     constexpr int kAcross = kLineBytes / kBytes, kDown = kWarpSize / kAcross;
     constexpr int kBatch = std::min(kRows / kDown, 8);  // The table is read ahead of the copies.
@@ -67,9 +67,9 @@ class Gatherer {
 #pragma unroll
       for (int i = 0; i < kBatch * F::kPlanes; ++i) {
         const int j = i / F::kPlanes, plane = i % F::kPlanes;
-        sm80::copy_or_zero<kBytes, kCache>(p_.patches.is_inside(origins[j], tap),
-                                           to(plane, first + j * kDown, byte),
-                                           source(plane, origins[j], tap));
+        sm80::copy_or_zero<kBytes, true>(p_.patches.is_inside(origins[j], tap),
+                                         to(plane, first + j * kDown, byte),
+                                         source(plane, origins[j], tap));
       }
     }
   }
@@ -78,7 +78,7 @@ class Gatherer {
   template <class To>
   __device__ void load_pairs(int first_k, To to) const {
     constexpr int kAcross = kLineBytes / 4, kDown = kWarpSize / kAcross;
-    constexpr int kBatch = 8 / F::kPlanes;
+    constexpr int kBatch = std::min(kRegisters / 2 / F::kPlanes, kRows / kDown);
     const int k = lane() % kAcross * 2;
     const Place taps[2] = {p_.patches.tap(first_k + k), p_.patches.tap(first_k + k + 1)};
 #pragma unroll 1

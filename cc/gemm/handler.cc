@@ -64,7 +64,8 @@ class Prepare {
     const bool keeps = call.has_result("kept");
     packing_.done = call.operand<uint8_t>("ready", ffi::PRED, {w.batches},
                                           keeps ? Need::kRequired : Need::kOptional);
-    const auto take_result = [&](const std::string& name, ffi::DataType element, const Shape& shape) {
+    const auto take_result = [&](const std::string& name, ffi::DataType element,
+                                 const Shape& shape) {
       void* result = call.result(name, element, shape);
       const void* old = call.operand("old_" + name, element, shape, Need::kOptional);
       call.require(!packing_.done || is_empty() || shape.back() == 0 || old == result, "old_", name,

@@ -29,8 +29,10 @@ Status run_copy_unless(const uint8_t* done, const Operand& from, void* to, cudaS
 
 // On tensor cores, for operands that need no further packing.
 Status run_wgmma(const Product&, const Schedule&, const Device&, cudaStream_t);
-Status run_gathering_wgmma(const Product&, const Schedule&, const Device&, cudaStream_t);
 Status run_mma(const Product&, int stages, const Device&, cudaStream_t);
+
+// The same, for a convolution that the copy engine cannot gather.
+Status run_gathering_wgmma(const Product&, const Schedule&, const Device&, cudaStream_t);
 
 // Adds the partial sums in `parts.c`, and rounds them once.
 Status run_sum_of_splits(const Product& parts, void* c, DType c_type, cudaStream_t);

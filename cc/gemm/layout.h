@@ -1,6 +1,8 @@
 // What a product keeps in its workspace, from shapes alone. jaxgpu/ffi/ has the same sums.
 #pragma once
 
+#include <cstdlib>
+
 #include "gemm/problem.h"
 
 namespace jaxgpu::gemm {
@@ -49,9 +51,24 @@ constexpr int64_t survey_bytes(const Operand& operand, Mode mode) {
   return int64_t{4} * operand.batches * operand.lines * survey_parts(operand.depth);
 }
 
-// Images are packed unless they are of the pieces' own 16-bit type: only TMA could round to TF32.
-constexpr bool images_need_packing(const Operand& images, Mode mode) {
-  return mode != Mode::kIeee && images.type == DType::kFloat32;
+// Whether Hopper's copy engine can gather A, which is faster than any threads. Each stage must lie
+// within one tap, and the geometry must fit the few bits that a tensor map has for it.
+inline bool suits_tma(const Product& p) {
+  const auto fits = [](const Sweep& s) {
+    return s.inputs > 0 && (s.stride <= 8 || s.outputs == 1) && (s.taps - 1) * s.dilation < 256 &&
+           std::max<int64_t>(std::abs(s.before), std::abs(s.overhang())) < 128;
+  };
+  const int64_t pixel_bytes = int64_t{p.patches.channels()} * size_of(piece_type(p.mode));
+  return p.a.batches == 1 && pixel_bytes % 128 == 0 && fits(p.patches.down()) &&
+         fits(p.patches.across());
+}
+
+inline bool gathers_by_threads(const Product& p) { return p.gathers && !suits_tma(p); }
+
+// The copy engine rounds to TF32 on the way, and so does the mma kernel. cp.async cannot.
+inline bool images_need_packing(const Product& p) {
+  if (p.mode == Mode::kIeee || p.a.type != DType::kFloat32) return false;
+  return p.mode != Mode::kTf32 || !suits_tma(p);
 }
 
 // Each matrix becomes [planes, images, values], then the images' scales.

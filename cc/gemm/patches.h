@@ -3,6 +3,7 @@
 // A row is the patch under one output pixel, and k counts (filter row, filter column, channel).
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "common/divisor.h"
@@ -14,11 +15,15 @@ namespace jaxgpu::gemm {
 struct Sweep {
   int inputs, outputs, taps;
   int stride, dilation, before;
+
+  // How far the last output's first tap lies beyond the last input.
+  int64_t overhang() const { return (outputs - int64_t{1}) * stride - before - (inputs - 1); }
 };
 
 class Patches {
  public:
-  // A coordinate is a sum of two terms, each smaller than this. So it cannot overflow.
+  // A coordinate is a sum of two terms, each smaller than this. So it cannot overflow. There are
+  // fewer channels than this too.
   static constexpr int kReach = 1 << 30;
 
   // Where a patch starts, or where a value lies within every patch. `pixel` counts through all the
@@ -42,7 +47,9 @@ class Patches {
         by_filter_row_(int64_t{across.taps} * channels),
         by_tap_(channels) {}
 
-  int images() const { return images_; }
+  const Sweep& down() const { return down_; }
+  const Sweep& across() const { return across_; }
+  __host__ __device__ int images() const { return images_; }
   int rows() const { return rows_; }
   int depth() const { return depth_; }
   __host__ __device__ int channels() const { return channels_; }
@@ -73,8 +80,9 @@ class Patches {
   template <class T>
   __host__ __device__ const T* address(const void* images, const Place& origin,
                                        const Place& tap) const {
-    return static_cast<const T*>(images) + tap.channel +
-           uint64_t{origin.pixel + tap.pixel} * uint32_t(channels_);
+    const auto* channel = static_cast<const std::byte*>(images) + tap.channel * sizeof(T);
+    const uint32_t pixel_bytes = channels_ * sizeof(T);
+    return reinterpret_cast<const T*>(channel + uint64_t{origin.pixel + tap.pixel} * pixel_bytes);
   }
 
   template <class T>

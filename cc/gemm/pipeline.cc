@@ -20,7 +20,7 @@ Pipeline::Pipeline(const Product& dense, const void* prepared, int splits, Works
   };
   if (!dense.gathers) {
     pack(packed_.a);
-  } else if (images_need_packing(dense.a, mode)) {
+  } else if (images_need_packing(dense_)) {
     Operand& to = packed_.a = packed_image_layout(dense.a, dense.patches, mode);
     to.data = static_cast<std::byte*>(workspace.take(to.batches * to.batch_stride));
     image_packing_ = {dense.a, to,
@@ -46,8 +46,8 @@ Pipeline::Pipeline(const Product& dense, const void* prepared, int splits, Works
 Status Pipeline::multiply(const Plan& plan, const Device& device, cudaStream_t stream) const {
   if (plan.kernel == Kernel::kMma) return run_mma(packed_, plan.schedule.stages, device, stream);
   if (plan.kernel == Kernel::kFma) return run_fma(packed_, stream);
-  return (packed_.gathers ? run_gathering_wgmma : run_wgmma)(packed_, plan.schedule, device,
-                                                             stream);
+  return (gathers_by_threads(packed_) ? run_gathering_wgmma : run_wgmma)(packed_, plan.schedule,
+                                                                         device, stream);
 }
 
 Status Pipeline::run(const Plan& plan, const Device& device, cudaStream_t stream) const {

@@ -3,19 +3,22 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gemm/layout.h"
+
 namespace jaxgpu::gemm {
 
 std::vector<Schedule> wgmma_schedules(const Product& product, Limits limits, const Device& device) {
   const int planes = plane_count(product.mode);
+  const bool gathers = gathers_by_threads(product);
   std::vector<Schedule> schedules;
   for (int index = 0; index < kTileCount; ++index) {
     const Tile& tile = kTiles[index];
     const auto fits = [&](int stages) {
-      return tile.shared_bytes(planes, stages, product.gathers) <= device.shared_bytes;
+      return tile.shared_bytes(planes, stages, gathers) <= device.shared_bytes;
     };
     int stages = limits.stages ? limits.stages : kMaxStages;
     while (!limits.stages && stages > kMinStages && !fits(stages)) --stages;
-    if (!tile.serves(planes, product.gathers) || !fits(stages)) continue;
+    if (!tile.serves(planes, gathers) || !fits(stages)) continue;
     schedules.push_back({index, stages, 1});
     if (device.clusters[2] > 0 && product.m() > tile.rows) schedules.push_back({index, stages, 2});
   }

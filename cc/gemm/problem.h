@@ -105,7 +105,6 @@ struct Product {
   DType c_type;
   bool gathers;  // Whether this is a convolution.
   Patches patches;
-  int knob;
 
   bool is_empty() const { return batch == 0 || m() == 0 || n() == 0; }
   __host__ __device__ int m() const { return a.lines; }

@@ -1,4 +1,4 @@
-// The variants of the Hopper product that gather A, and which one a convolution takes.
+// The variants of the Hopper product whose threads gather A, and which one a convolution takes.
 #include "gemm/kernels.h"
 #include "gemm/sm90_wgmma.cuh"
 

@@ -40,6 +40,7 @@ def convolution(operands: Avals, config: Config) -> Convolution:
     return Convolution(
         x_shape=x.shape,
         w=Operand(config.precision, np.dtype(x.dtype), groups, outputs, depth, k_major=False),
+        taps=tuple(window[:2]),
         sweeps=config.sweeps,
         is_prepared="prepared" in operands,
         float32_result=config.float32_result,
@@ -80,10 +81,10 @@ def check_sizes(operands: Avals, config: Config) -> None:
             )
     for sweep, taps in zip(config.sweeps, w[:2], strict=True):
         last_start = (sweep.outputs - 1) * sweep.stride - sweep.before
-        if max(*map(abs, sweep), last_start, (taps - 1) * sweep.dilation) > MAX_REACH:
+        if max(*map(abs, sweep), last_start, (taps - 1) * sweep.dilation, x[3]) > MAX_REACH:
             raise ValueError(
                 f"{config.op}: sizes, strides, padding and the dilated filter must each be at most "
-                f"{MAX_REACH} pixels, {got}"
+                f"{MAX_REACH}, {got}"
             )
 
 

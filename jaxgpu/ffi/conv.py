@@ -40,6 +40,7 @@ class Convolution:
 
     x_shape: tuple[int, ...]  # [groups, N, H, W, C]
     w: Operand  # [groups, KH * KW * C, O]
+    taps: tuple[int, ...]  # KH, KW
     sweeps: tuple[Sweep, Sweep]
     is_prepared: bool
     float32_result: bool
@@ -61,8 +62,25 @@ class Convolution:
             parts += self.w.packing_parts()
         return carve(*parts, partial_sums_bytes(self.result.size, self.w.depth, self.splits))
 
+    @property
+    def _suits_tma(self) -> bool:
+        """Whether Hopper's copy engine can gather the patches."""
+
+        def fits(s: Sweep, inputs: int, taps: int) -> bool:
+            overhang = (s.outputs - 1) * s.stride - s.before - (inputs - 1)
+            is_near = (taps - 1) * s.dilation < 256 and max(abs(s.before), abs(overhang)) < 128
+            return inputs > 0 and (s.stride <= 8 or s.outputs == 1) and is_near
+
+        groups, _, *pixels, channels = self.x_shape
+        whole_stages = channels * self.w.piece.itemsize % 128 == 0
+        return groups == 1 and whole_stages and all(map(fits, self.sweeps, pixels, self.taps))
+
     def _image_parts(self) -> list[int]:
-        if self.w.by_fma or self.w.dtype != np.float32:
+        if (
+            self.w.by_fma
+            or self.w.dtype != np.float32
+            or (self.w.mode == "tf32" and self._suits_tma)
+        ):
             return []
         groups, images, values = *self.x_shape[:2], math.prod(self.x_shape[2:])
         plane = round_up(images * values * self.w.piece.itemsize, ALIGNMENT)
@@ -83,6 +101,8 @@ class Convolution:
         return custom_call(CONV2D, operands, {"y": self.result}, attributes, self.workspace_bytes())
 
     def explain(self, device: Device) -> str:
-        return explain_plan(
-            device, self.w, self.result, self.splits, portable=self.portable, gathers=True
+        by_threads = not self._suits_tma
+        plan = explain_plan(
+            device, self.w, self.result, self.splits, portable=self.portable, gathers=by_threads
         )
+        return plan if by_threads or "wgmma" not in plan else f"{plan}, gathering by TMA"
