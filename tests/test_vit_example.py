@@ -108,7 +108,7 @@ class ModelTest(FolderTestCase):
         try:
             import huggingface_hub
 
-            huggingface_hub.hf_hub_download(name, "model.safetensors")
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
         except Exception as error:
             self.skipTest(f"cannot get {name} from the hub: {type(error).__name__}")
         self.command(*self.pictures(), f"--dtype={dtype}", model=name)
