@@ -48,7 +48,8 @@ add_library(kernels STATIC
   cc/common/device.cu
   cc/gemm/fma.cu cc/gemm/pack.cu cc/gemm/pipeline.cc cc/gemm/planner.cc cc/gemm/repair.cu
   cc/gemm/sm80_mma.cu cc/gemm/sum_of_splits.cu
-  cc/rnn/planner.cc cc/rnn/stepwise.cu)
+  cc/rnn/planner.cc cc/rnn/stepwise.cu
+  cc/tokens/gather.cu cc/tokens/layer_norm_backward.cu cc/tokens/layer_norm_forward.cu)
 set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "75-real;80-real;90")
 target_link_libraries(kernels PUBLIC hopper)
 
@@ -59,7 +60,8 @@ ask_python(jaxlib_version "from importlib.metadata import version; print(version
 
 # A top-level module, so that Python finds it even where a source checkout shadows the package.
 nanobind_add_module(_jaxgpu_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-                    cc/module.cc cc/common/call.cc cc/gemm/handler.cc cc/rnn/handler.cc)
+                    cc/module.cc cc/common/call.cc cc/gemm/handler.cc cc/rnn/handler.cc
+                    cc/tokens/handler.cc)
 target_include_directories(_jaxgpu_cuda SYSTEM PRIVATE "${xla_headers}")
 target_compile_definitions(_jaxgpu_cuda PRIVATE JAXGPU_JAXLIB_VERSION="${jaxlib_version}")
 target_link_libraries(_jaxgpu_cuda PRIVATE kernels)

@@ -13,6 +13,7 @@
 #include "gemm/planner.h"
 #include "rnn/handler.h"
 #include "rnn/planner.h"
+#include "tokens/handler.h"
 
 namespace jaxgpu {
 namespace {
@@ -22,7 +23,7 @@ using namespace nb::literals;
 
 nb::dict handlers(XLA_FFI_Handler* Target::* which) {
   nb::dict table;
-  for (const auto& family : {gemm::targets(), rnn::targets()}) {
+  for (const auto& family : {gemm::targets(), rnn::targets(), tokens::targets()}) {
     for (const Target& target : family) {
       table[target.name] = nb::capsule(reinterpret_cast<void*>(target.*which));
     }
