@@ -105,13 +105,22 @@ def shape(
         raise ValueError(f"{message}\n{hint}" if hint else message)
 
 
-def lengths(op: str, value: object, batch: tuple[int, ...]) -> jax.Array:
-    """Lengths as int32, clamped to its range first so that narrowing cannot wrap them around."""
-    given = array(op, "lengths", value)
+def integers(
+    op: str, name: str, value: object, batch: tuple[int, ...], least: int = -(2**31)
+) -> jax.Array:
+    """An int32 for each sequence, clamped first so that narrowing cannot wrap it around."""
+    given = array(op, name, value)
     if given.size == 0:  # An empty list has no dtype of its own.
         given = given.astype(np.int32)
     if not jnp.issubdtype(given.dtype, jnp.integer):
-        raise TypeError(f"{op}: lengths must be integers, got {given.dtype}.")
-    shape(op, "lengths", given, "[*batch]", batch)
-    most = min(jnp.iinfo(given.dtype).max, np.iinfo(np.int32).max)
-    return jnp.asarray(given.clip(0, most).astype(np.int32))
+        raise TypeError(f"{op}: {name} must be integers, got {given.dtype}.")
+    shape(op, name, given, "[*batch]", batch)
+    own = jnp.iinfo(given.dtype)
+    limits = max(own.min, least), min(own.max, 2**31 - 1)
+    if limits != (own.min, own.max):
+        given = given.clip(*limits)
+    return jnp.asarray(given.astype(np.int32))
+
+
+def lengths(op: str, value: object, batch: tuple[int, ...]) -> jax.Array:
+    return integers(op, "lengths", value, batch, least=0)

@@ -1,0 +1,1 @@
+"""Choosing, normalizing and packing the tokens of a batch of sequences."""
