@@ -20,6 +20,7 @@ import numpy as np
 import harness
 import jaxgpu
 import rnn_tilings
+import tokens_problem
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.rnn import GATES, SLOTS, Recurrence
 from matmul_problem import normal
@@ -72,6 +73,24 @@ def run_products(mode, dtype, implementation, m, n, k):
     assert all(np.isfinite(harness.wide(x)).all() for x in results), (mode, dtype, m, n, k)
 
 
+def run_tokens(dtype, parameter_dtype, batch, width):
+    """Both directions of each op, with indices and lengths that need clamping."""
+    integers = rng.integers(-7, 8, batch, np.int32)
+    data = tokens_problem.layer_norm_data((batch, 5, width), integers, dtype, parameter_dtype)
+    actual = tokens_problem.every_call(*data, integers)
+    expected = tokens_problem.every_result(*data, integers)
+    errors = map(harness.relative_error, jax.tree.leaves(actual), jax.tree.leaves(expected))
+    assert max(errors) <= tokens_problem.TOLERANCE[dtype], (dtype, batch, width)
+
+
+def token_jobs():
+    """Every width of access and layout of a row, and teams from one thread to a whole block."""
+    problems = [("float16", "float16", 37, width) for width in (3, 6, 12, 24, 767, 768, 1032)]
+    problems += [("bfloat16", "float32", 9, width) for width in (2051, 12288)]
+    problems += [("float32", "float32", 2100, 516)]
+    return [functools.partial(run_tokens, *problem) for problem in problems]
+
+
 def main():
     parser = argparse.ArgumentParser(description="A target for compute-sanitizer.")
     parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("I", "OF"))
@@ -91,6 +110,7 @@ def main():
     for mode, dtype in ("highest", "float32"), (None, "bfloat16"):  # Large tiles, several a block.
         jobs.append(functools.partial(run_products, mode, dtype, "cuda", 2000, 2800, 64))
     jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
+    jobs += token_jobs()
 
     for job in jobs[first::stride]:
         print(job.func.__name__, *job.args, flush=True)

@@ -14,6 +14,7 @@ from absl.testing import absltest
 import harness
 import jaxgpu
 import rnn_problem
+import tokens_problem
 from matmul_problem import exact, exact_gradients, normal
 from rnn_problem import EVERYTHING, Problem
 
@@ -44,6 +45,17 @@ class StoredTest(rnn_problem.TestCase):
             self.assert_close(exported.call(a, b, d_c), expected, 1e-6)
         else:
             harness.dry_run(exported.call, a, b, d_c)
+
+    @harness.needs_extension
+    def test_exported_tokens(self):
+        """Of `tokens_problem.every_call`."""
+        exported = load("tokens_v1.exported")
+        self.assertIn("jaxgpu_layer_norm_backward_v1", exported.mlir_module())
+        data = tokens_problem.every_argument()
+        if harness.ON_GPU:
+            self.assert_close(exported.call(*data), tokens_problem.every_result(*data), 6e-4)
+        else:
+            harness.dry_run(exported.call, *data)
 
     def test_fields_keep_their_names_and_order(self):
         self.assertEqual(jaxgpu.RNNWeights._fields, ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr"))
