@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 from typing import Any
 
 import jax
@@ -11,12 +12,13 @@ from jaxgpu._timing import by_the_clock
 HOST_BOUND_MICROSECONDS = 300  # Below this, the clock may be measuring JAX's dispatch.
 
 
-def kernels(program: jax.stages.Compiled, *args: Any) -> list[tuple[str, float]]:
-    """The name and microseconds of each kernel in one call, from CUPTI."""
+def kernels(program: jax.stages.Compiled, *args: Any, calls: int = 1) -> list[tuple[str, float]]:
+    """The name and microseconds of each kernel in a call, from CUPTI: the median over `calls`."""
     from jax.experimental.mosaic.gpu import profiler
 
-    _, launches = profiler.measure(program, aggregate=False)(*args)
-    return [(name, milliseconds * 1e3) for name, milliseconds in launches]
+    _, measured = profiler.measure(program, aggregate=False, iterations=calls)(*args)
+    by_kernel = zip(*([measured] if calls == 1 else measured), strict=True)
+    return [(runs[0][0], statistics.median(ms for _, ms in runs) * 1e3) for runs in by_kernel]
 
 
 def on_the_device(program: jax.stages.Compiled, *args: Any) -> float:
