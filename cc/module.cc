@@ -14,6 +14,7 @@
 #include "gemm/pipeline.h"
 #include "rnn/handler.h"
 #include "rnn/planner.h"
+#include "tokens/handler.h"
 
 namespace jaxgpu {
 namespace {
@@ -23,7 +24,7 @@ using namespace nb::literals;
 
 nb::dict handlers(XLA_FFI_Handler* Target::* which) {
   nb::dict table;
-  for (const auto& family : {conv::targets(), gemm::targets(), rnn::targets()}) {
+  for (const auto& family : {conv::targets(), gemm::targets(), rnn::targets(), tokens::targets()}) {
     for (const Target& target : family) {
       table[target.name] = nb::capsule(reinterpret_cast<void*>(target.*which));
     }
