@@ -1,7 +1,6 @@
 """Times conv2d, with a prepared filter, beside XLA's convolution, in one run on one GPU."""
 
 import argparse
-import concurrent.futures
 import functools
 import os
 import statistics
@@ -104,16 +103,14 @@ def main() -> None:
         parser.error("this benchmark needs an NVIDIA GPU")
 
     cases = [(g, layer, m) for g in options.groups for m in options.modes for layer in LAYERS[g]]
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = [pool.submit(compile_contenders, *case[1:], options.backward) for case in cases]
-
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; device microseconds\n")
     print("| layer | mode | jaxgpu | XLA | speed-up | reshape and dot | error | XLA's error |")
     print("| --- | --- |" + " ---: |" * 6)
     speedups: dict[str, list[float]] = {}
-    for (group, layer, mode), future in zip(cases, compiled, strict=True):
-        contenders = future.result()
-        ours, xla, *dot = (timing.on_the_device(*contender) for contender in contenders)
+    for group, layer, mode in cases:
+        # One at a time: with others compiling beside it, XLA's autotuner makes worse choices.
+        contenders = compile_contenders(layer, mode, options.backward)
+        ours, xla, *dot = (timing.on_the_device(*contender, calls=7) for contender in contenders)
         speedups.setdefault(f"{group}, {mode}", []).append(xla / ours)
         cells = [str(layer), mode, f"{ours:.0f}", f"{xla:.0f}", f"{xla / ours:.2f}"]
         cells.append(f"{dot[0]:.0f}" if dot else "")

@@ -21,8 +21,8 @@ def kernels(program: jax.stages.Compiled, *args: Any, calls: int = 1) -> list[tu
     return [(runs[0][0], statistics.median(ms for _, ms in runs) * 1e3) for runs in by_kernel]
 
 
-def on_the_device(program: jax.stages.Compiled, *args: Any) -> float:
-    return sum(time for _, time in kernels(program, *args))
+def on_the_device(program: jax.stages.Compiled, *args: Any, calls: int = 1) -> float:
+    return sum(time for _, time in kernels(program, *args, calls=calls))
 
 
 def microseconds(program: jax.stages.Compiled, *args: Any) -> float:

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import conv_problem
 import harness
 import jaxgpu
 import rnn_tilings
@@ -73,6 +74,31 @@ def run_products(mode, dtype, implementation, m, n, k):
     assert all(np.isfinite(harness.wide(x)).all() for x in results), (mode, dtype, m, n, k)
 
 
+def run_convolution(problem, implementation):
+    x, w, d_y = map(jnp.asarray, problem.data())
+    if problem.dtype == "float32":  # Results to repair.
+        x, w = x.at[0, 0, 0, 0].set(2.0**40), w.at[:, :, 0, ::2].set(0)
+    empty = jaxgpu.Prepared.empty(w.shape, w.dtype, problem.precision)
+    y = problem.forward(x, jaxgpu.prepare(w, cache=empty), implementation=implementation)
+    results = jax.tree.leaves([y, problem.train(x, w, d_y, implementation=implementation)])
+    assert all(np.isfinite(harness.wide(a)).all() for a in results), problem
+
+
+def convolution_jobs():
+    """Every way of gathering: by TMA, by cp.async of each width, through registers, and for FMA."""
+    kinds = ("highest", "float32"), ("tf32", "float32"), (None, "float16")
+    layers = [(kind, channels, "cuda") for kind in kinds for channels in (64, 24, 7)]
+    layers += [(kind, channels, "portable") for kind in kinds for channels in (12, 7)]
+    layers += [(("ieee", "float32"), 10, "cuda"), ((None, "bfloat16"), 10, "cuda")]
+    jobs = []
+    for (mode, dtype), channels, implementation in layers:
+        shapes = (channels // 2, 13, 11, channels), (3, 3, channels, channels + 8)
+        problem = conv_problem.Problem(*shapes, (2, 1), precision=mode, dtype=dtype)
+        jobs.append(functools.partial(run_convolution, problem, implementation))
+    several_tiles_a_block = conv_problem.Problem((40, 24, 24, 8), (3, 3, 8, 8), dtype="float16")
+    return [*jobs, functools.partial(run_convolution, several_tiles_a_block, "cuda")]
+
+
 def run_tokens(dtype, parameter_dtype, batch, width):
     """Both directions of each op, with indices and lengths that need clamping."""
     integers = rng.integers(-7, 8, batch, np.int32)
@@ -110,7 +136,7 @@ def main():
     for mode, dtype in ("highest", "float32"), (None, "bfloat16"):  # Large tiles, several a block.
         jobs.append(functools.partial(run_products, mode, dtype, "cuda", 2000, 2800, 64))
     jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
-    jobs += token_jobs()
+    jobs += convolution_jobs() + token_jobs()
 
     for job in jobs[first::stride]:
         print(job.func.__name__, *job.args, flush=True)

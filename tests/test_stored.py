@@ -1,8 +1,8 @@
 """What users keep on disk must open in every later release.
 
 The files in data/ are `jax.export`'s serializations for CUDA, by JAX 0.10.2: rnn_v1 of
-`PROBLEM.train`, and matmul_v1 of a product with a prepared weight and its two gradients. They are
-never regenerated: a new version of a custom call gets a file of its own.
+`PROBLEM.train`, matmul_v1 of a product with a prepared weight and its two gradients, and the others
+as their tests say. They are never regenerated: a new version of a custom call gets its own file.
 """
 
 import pickle
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from absl.testing import absltest
 
+import conv_problem
 import harness
 import jaxgpu
 import rnn_problem
@@ -19,6 +20,7 @@ from matmul_problem import exact, exact_gradients, normal
 from rnn_problem import EVERYTHING, Problem
 
 PROBLEM = Problem("lstm", "float16", pair=True, weight_dtype="float32", **EVERYTHING)
+CONVOLUTION = conv_problem.Problem((8, 24, 24, 16), strides=(2, 1))
 
 
 def load(name):
@@ -45,6 +47,17 @@ class StoredTest(rnn_problem.TestCase):
             self.assert_close(exported.call(a, b, d_c), expected, 1e-6)
         else:
             harness.dry_run(exported.call, a, b, d_c)
+
+    @harness.needs_extension
+    def test_exported_convolution(self):
+        """Of `CONVOLUTION.train`, then of its `forward` through a cache."""
+        exported, data = load("conv2d_v1.exported"), CONVOLUTION.data()
+        self.assertIn("jaxgpu_conv2d_v1", exported.mlir_module())
+        if harness.ON_GPU:
+            expected = CONVOLUTION.expected(*data)
+            self.assert_close(exported.call(*data), (expected, expected[0]), 1e-6)
+        else:
+            harness.dry_run(exported.call, *data)
 
     @harness.needs_extension
     def test_exported_tokens(self):

@@ -74,6 +74,13 @@ const ffi::AnyBuffer* Call::required_operand(std::string_view name) {
   return entry ? &entry->buffer : nullptr;
 }
 
+int Call::integer(std::string_view name, int least, int most) {
+  const int64_t value = attribute<int64_t>(name);
+  const bool fits = least <= value && value <= most;
+  require(fits, name, " must be from ", least, " to ", most, ", got ", value);
+  return fits ? value : std::clamp(0, least, most);
+}
+
 DType Call::float_type(std::string_view name) {
   if (const ffi::AnyBuffer* buffer = required_operand(name)) {
     for (const DType type : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {

@@ -34,6 +34,9 @@ class Call {
     return value.has_value() ? *value : T{};
   }
 
+  // An int64 attribute within a range. After a fault, the value in that range nearest to zero.
+  int integer(std::string_view name, int least, int most);
+
   // Facts of an operand that the others must agree with. Each dimension is at most `limit`.
   DType float_type(std::string_view name);
   Shape shape(std::string_view name, size_t rank, int64_t limit);

@@ -24,9 +24,9 @@ bool require_small(Call& call, std::string_view what, std::initializer_list<int6
 }
 
 Sweep take_sweep(Call& call, const std::string& axis, int inputs, int taps) {
-  constexpr int64_t kMost = Patches::kReach - 1;
-  const auto take = [&](const char* name, int64_t least) {
-    return static_cast<int>(take_integer(call, name + ("_" + axis), least, kMost));
+  constexpr int kMost = Patches::kReach - 1;
+  const auto take = [&](const char* name, int least) {
+    return call.integer(name + ("_" + axis), least, kMost);
   };
   const Sweep sweep = {inputs,
                        take("outputs", 0),
@@ -69,8 +69,7 @@ class Convolution {
     p.c =
         call.result("y", xla_type(p.c_type), {p.batch, x[1], down.outputs, across.outputs, p.n()});
     limits_.portable = call.attribute<bool>("portable");
-    pipeline_ =
-        Pipeline(p, prepared, take_integer(call, "splits", 1, kMaxSplits), call.workspace());
+    pipeline_ = Pipeline(p, prepared, call.integer("splits", 1, kMaxSplits), call.workspace());
   }
 
   Status launch(cudaStream_t stream) const { return pipeline_.run(limits_, stream); }

@@ -28,13 +28,6 @@ Mode take_mode(Call& call, DType type) {
   return mode.value_or(Mode::kIeee);
 }
 
-int64_t take_integer(Call& call, std::string_view name, int64_t least, int64_t most) {
-  const int64_t value = call.attribute<int64_t>(name);
-  const bool fits = least <= value && value <= most;
-  call.require(fits, name, " must be from ", least, " to ", most, ", got ", value);
-  return fits ? value : least;
-}
-
 Shape prepared_shape(const Operand& b, Mode mode) {
   mode = effective_mode(mode, b.depth);
   const bool is_packed = b.lines > 0 && needs_packing(b, mode);

@@ -15,9 +15,6 @@ inline constexpr int64_t kMaxDimension = (int64_t{1} << 31) - (1 << 16);
 std::optional<Mode> parse_mode(std::string_view name);
 Mode take_mode(Call& call, DType type);
 
-// An attribute. If it is out of range, that is a fault, and the result is `least`.
-int64_t take_integer(Call& call, std::string_view name, int64_t least, int64_t most);
-
 // Of a prepared B. It has no bytes if B can be read as it is.
 Shape prepared_shape(const Operand& b, Mode mode);
 

@@ -39,7 +39,7 @@ class Matmul {
     limits_ = {call.attribute<bool>("portable"), static_cast<int>(stages)};
 
     // K is split as for this N. It differs from the real one if B is several matrices side by side.
-    const int64_t split_columns = take_integer(call, "split_columns", 0, kMaxDimension);
+    const int64_t split_columns = call.integer("split_columns", 0, kMaxDimension);
     const int splits = wanted_splits(p.mode, split_columns, p.k());
     pipeline_ = Pipeline(p, prepared, splits, call.workspace());
   }

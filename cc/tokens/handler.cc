@@ -8,14 +8,7 @@
 namespace jaxgpu::tokens {
 namespace {
 
-// Like the call's own getters, these two give zero after a fault.
-int take_integer(Call& call, std::string_view name, int64_t least, int64_t most) {
-  const int64_t value = call.attribute<int64_t>(name);
-  const bool fits = least <= value && value <= most;
-  call.require(fits, name, " must be from ", least, " to ", most, ", got ", value);
-  return fits ? static_cast<int>(value) : 0;
-}
-
+// Like the call's own getters, this gives zero after a fault.
 int count_rows(Call& call, int64_t outer, int64_t inner) {
   const bool fits = outer * inner <= kMaxSize;
   call.require(fits, "an array may have at most ", kMaxSize, " rows, got ", outer * inner);
@@ -24,10 +17,10 @@ int count_rows(Call& call, int64_t outer, int64_t inner) {
 
 // The tokens start, start + step, ... of each sequence, or the one that `index` gives it.
 Selection take_selection(Call& call, const Shape& batch, int sequences) {
-  const int tokens = take_integer(call, "tokens", 0, kMaxSize);
-  const int count = take_integer(call, "count", 0, tokens);
-  const int start = take_integer(call, "start", 0, std::max(tokens - 1, 0));
-  const int step = take_integer(call, "step", -kMaxSize, kMaxSize);
+  const int tokens = call.integer("tokens", 0, kMaxSize);
+  const int count = call.integer("count", 0, tokens);
+  const int start = call.integer("start", 0, std::max(tokens - 1, 0));
+  const int step = call.integer("step", -kMaxSize, kMaxSize);
   const int64_t last = start + int64_t{step} * std::max(count - 1, 0);
   call.require(step != 0, "step must not be 0");
   call.require(count == 0 || (0 <= last && last < tokens), "the last chosen token must be one of ",
@@ -78,8 +71,8 @@ class Padding {
     const bool expand = call.attribute<bool>("expand");
     const Shape lengths = call.shape("lengths", 2, kMaxSize);
     const int64_t groups = lengths[0], batch = lengths[1];
-    const int tokens = take_integer(call, "tokens", 0, kMaxSize);
-    const int total = take_integer(call, "total", 0, kMaxSize);
+    const int tokens = call.integer("tokens", 0, kMaxSize);
+    const int total = call.integer("total", 0, kMaxSize);
     const int sequences = count_rows(call, groups, batch);
     count_rows(call, sequences, tokens);
     count_rows(call, groups, total);
