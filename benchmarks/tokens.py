@@ -114,7 +114,8 @@ def main() -> None:
     rows = []
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for name, arguments, forward in cases(tuple(options.shape), options.dtype):
-            d_y = forward["jaxgpu"](*arguments)  # Any array of y's shape will do.
+            y = jax.eval_shape(forward["jaxgpu"], *arguments)
+            d_y = jax.random.normal(jax.random.key(0), y.shape, y.dtype)
             reverse = {form: functools.partial(backward, fn) for form, fn in forward.items()}
             passes = ("forward", forward, arguments), ("backward", reverse, (d_y, *arguments))
             for direction, fns, args in passes:

@@ -12,22 +12,23 @@ namespace jaxgpu::tokens {
 // Values are measured from the row's first. That difference is exact when the mean dwarfs the
 // spread, where the mean's own rounding would be a large error, and it is zero in a constant row.
 // They are also scaled by powers of two, so that no finite row overflows.
+template <class T>
 class Normalizer {
  public:
   // `share` is 1 / D.
-  template <class T, class L>
+  template <class L>
   __device__ Normalizer(const Team<L>& team, Row<T, L>& x, float share, float epsilon)
       : origin_(kHeadroom * x.first_of_row()) {
-    float means[2] = {};  // Of the offsets, and of their magnitudes.
+    float means[kMayOverflow ? 2 : 1] = {};  // Of the offsets, and of their magnitudes.
     const auto add_offsets = [&](const Columns<L>& columns) {
       columns.for_each([&](int i) {
         means[0] += offset(x[i]) * share;
-        means[1] += fabsf(offset(x[i])) * share;
+        if constexpr (kMayOverflow) means[1] += fabsf(offset(x[i])) * share;
       });
     };
     team.sweep(add_offsets, x);
     team.sum(means);
-    shrink_ = means[1] > kLargeOffset ? kShrinkLarge : 1;
+    if constexpr (kMayOverflow) shrink_ = means[1] > kLargeOffset ? kShrinkLarge : 1;
     mean_ = means[0] * shrink_;
 
     float squares[1] = {};
@@ -43,7 +44,8 @@ class Normalizer {
   __device__ float inverse_deviation() const { return gain_ * unit(); }
 
  private:
-  static constexpr float kHeadroom = 0.25f;  // For two subtractions.
+  static constexpr bool kMayOverflow = !std::is_same_v<T, float16>;
+  static constexpr float kHeadroom = kMayOverflow ? 0.25f : 1;  // For two subtractions.
   // Either way, the sum of up to 2^31 squares stays within float32's normal range.
   static constexpr float kLargeOffset = 0x1p30f, kShrinkLarge = 0x1p-80f;
 
@@ -51,7 +53,7 @@ class Normalizer {
   __device__ float centred(float x) const { return fmaf(offset(x), shrink_, -mean_); }
   __device__ float unit() const { return kHeadroom * shrink_; }
 
-  float origin_, shrink_, mean_, gain_;
+  float origin_, shrink_ = 1, mean_, gain_;
 };
 
 // Calls visit(T{}, Parameter{}, Layout{}, team size).

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMostTeamThreads, 1)
     const int row = group * rows + std::min(turn + team.index(), rows - 1);
     const int x_row = norm.selection.padded_row(row);
     Row<T, L> x(team, norm.x, x_row), d_y(team, d_ys, row);
-    const Normalizer normalize(team, x, share, norm.epsilon);
+    const Normalizer<T> normalize(team, x, share, norm.epsilon);
     Row<Parameter, L> scale(team, norm.scale, group);
 
     // Normalizing removes two directions from a row, the constant one and the row's own.

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   Row<T, L> x(team, norm.x, norm.selection.padded_row(row));
   Row<Parameter, L> scale(team, norm.scale, group), bias(team, biases, group);
 
-  const Normalizer normalize(team, x, share, norm.epsilon);
+  const Normalizer<T> normalize(team, x, share, norm.epsilon);
   const auto write = [&](const Columns<L>& columns) {
     columns.store(y + int64_t{row} * norm.width,
                   [&](int i) { return normalize(x[i]) * scale[i] + bias[i]; });
