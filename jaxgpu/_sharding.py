@@ -35,6 +35,18 @@ def spec_of(operand: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(operand).sharding.spec)
 
 
+def whole_along(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Forbids XLA to partition these axes, of the array and of its cotangent."""
+    mesh = jax.typeof(array).sharding.mesh
+    if not mesh.auto_axes:
+        return array
+    spec = [None if i in axes else PartitionSpec.UNCONSTRAINED for i in range(array.ndim)]
+    whole: jax.Array = lax.with_sharding_constraint(
+        array, NamedSharding(mesh, PartitionSpec(*spec))
+    )
+    return whole
+
+
 def without_repeats(spec: list[Any]) -> list[Any]:
     """Leaves an axis whole if an earlier one has any of its mesh axes."""
     taken: set[Any] = set()

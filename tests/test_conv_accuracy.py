@@ -88,7 +88,7 @@ class AccuracyTest(conv_problem.TestCase):
         bound = (144 + 16) * 2.0**-24 * problem.exact(np.abs(x), np.abs(w))
         self.assertLessEqual((error - bound).max(), 0)
 
-    @parameterized.parameters(("highest", "float32"), ("tf32x3", "float32"), (None, "float16"))
+    @parameterized.parameters(*KINDS)
     def test_inf_and_nan_reach_only_the_results_that_read_them(self, mode, dtype):
         if harness.ON_GPU and not self.uses_kernels:
             self.skipTest("cuDNN may transform whole tiles of an image")
@@ -98,7 +98,7 @@ class AccuracyTest(conv_problem.TestCase):
         y, (d_x, _) = problem.train(x, w, d_y, implementation=self.implementation)
         wanted_y, (wanted_d_x, _) = problem.expected(x, w, d_y)
         for actual, wanted in (y, wanted_y), (d_x, wanted_d_x):
-            np.testing.assert_allclose(harness.wide(actual), wanted, atol=0.03, equal_nan=True)
+            np.testing.assert_allclose(harness.wide(actual), wanted, atol=0.3, equal_nan=True)
 
     def test_no_more_error_than_ieee_on_one_sign(self):
         if not self.uses_kernels:

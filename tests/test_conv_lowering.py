@@ -1,6 +1,7 @@
 """The convolution's CUDA program, and its handler's own checks. None of it needs a GPU."""
 
 import dataclasses
+import functools
 import re
 from unittest import mock
 
@@ -73,6 +74,18 @@ class ProgramTest(harness.TestCase):
         )
         exported = export(jax.ShapeDtypeStruct((batch, 56, 56, 64), "f4"), specs(LAYER)[1])
         self.assertEqual(exported.out_avals[0].shape, (batch, 56, 56, 64))
+
+    @parameterized.parameters("SAME", "VALID")
+    def test_only_the_reference_takes_symbolic_images(self, padding):
+        shape = jax.export.symbolic_shape("n, h, w, 16", constraints=["h >= 3", "w >= 3"])
+        forward = jax.jit(functools.partial(jaxgpu.conv2d, strides=2, padding=padding))
+        x, w, _ = Problem().data()
+        symbolic = jax.ShapeDtypeStruct(shape, x.dtype)
+        exported = jax.export.export(forward, platforms=["cpu"])(symbolic, w)
+        with jax.default_device(jax.devices("cpu")[0]):
+            self.assert_close(exported.call(x, w), forward(x, w), 1e-6)
+        with self.assertRaisesRegex(ValueError, "conv2d: with the kernels only N may be symbolic"):
+            jax.export.export(forward, platforms=["cuda"])(symbolic, w)
 
     @parameterized.parameters(
         (Problem((2**11, 2**10, 2**10, 1), (3, 3, 1, 1)), r"N \* H \* W"),

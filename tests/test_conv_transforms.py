@@ -73,6 +73,16 @@ class TransformTest(harness.TestCase):
                 self.assert_close((y, back(d_y)), EXPECTED, 1e-6)
             self.assertEqual(y.sharding.shard_shape(y.shape)[0], 1)
 
+    @parameterized.product(axes=(AxisType.Auto, AxisType.Explicit), stride=(1, 2))
+    def test_sharded_rows_and_channels(self, axes, stride):
+        mesh = jax.make_mesh((2, 2), ("a", "b"), (axes,) * 2, devices=jax.devices("cpu"))
+        problem = Problem((4, 8, 8, 4), (3, 3, 4, 6), (stride, stride))
+        data = problem.data()
+        for specs in ((None, "a"), ()), ((None, "a", None, "b"), (None, None, "b")):
+            shardings = [NamedSharding(mesh, PartitionSpec(*spec)) for spec in (*specs, ())]
+            actual = jax.jit(problem.train)(*jax.device_put(data, shardings))
+            self.assert_close(actual, problem.expected(*data), 1e-6)
+
 
 class PreparedTest(harness.TestCase):
     @parameterized.product(kind=KINDS, taps=((3, 2), (1, 1)))
@@ -124,6 +134,13 @@ class PreparedTest(harness.TestCase):
             self.assert_close(problem.forward(x, p), problem.exact(x, w), 1e-6)
             self.assert_close(jaxgpu.matmul(x, p), exact(x, w), 1e-6)
 
+    def test_flags_for_each_row_of_a_filter(self):
+        cache = dataclasses.replace(jaxgpu.prepare(W), ready=np.array([True, False, True]))
+        self.assertTrue(np.isnan(PROBLEM.forward(X, cache)).all())
+        mixed = np.stack([W[0], V[1], W[2]])
+        y = PROBLEM.forward(X, jaxgpu.prepare(V, cache=cache))
+        self.assert_close(y, PROBLEM.exact(X, mixed), 1e-6)
+
 
 class ErrorTest(harness.TestCase):
     @parameterized.named_parameters(
@@ -135,7 +152,12 @@ class ErrorTest(harness.TestCase):
         ),
         ("filter_rank", ValueError, {"w": W[0]}, "w [KH, KW, C, O], got x of shape (4, 7, 6, 8)"),
         ("channels", ValueError, {"w": W[:, :, :5]}, "one C, got x of shape (4, 7, 6, 8) and w of"),
-        ("torch", ValueError, {"w": W.transpose(3, 2, 0, 1)}, "This looks like PyTorch's layout"),
+        (
+            "torch",
+            ValueError,
+            {"w": np.zeros((16, 8, 3, 3), "f4")},
+            "This looks like PyTorch's layout",
+        ),
         ("no_taps", ValueError, {"w": W[:0]}, "at least one row and one column"),
         (
             "large",

@@ -89,6 +89,14 @@ class ProgramTest(harness.TestCase):
         )
         self.assertEqual(exported.out_avals[0].shape, (batch, steps, 20))
 
+    def test_an_exported_layer_names_only_its_own_two_targets(self):
+        checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in (FORWARD, BACKWARD)]
+        self.assertIn(MATMUL, harness.custom_calls(train := jax.jit(PROBLEM.train), *PROBLEM.data))
+        exported = jax.export.export(train, platforms=["cuda"], disabled_checks=checks)(
+            *PROBLEM.data
+        )
+        self.assertNotIn(MATMUL, exported.mlir_module())
+
     def test_projection_is_refused(self):
         problem = Problem(projection=4)
         with self.assertRaisesRegex(NotImplementedError, 'lstm: .*implementation="jax"'):

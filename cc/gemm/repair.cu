@@ -5,7 +5,8 @@
 // term under 2^-20. For two wide lines that is K 2^-19 in all: at most K 2^-31 of any scaled result
 // from 2^12 up, or a 128th of what "highest" promises. Smaller results are redone.
 //
-// In a convolution, a row has the scale and the flags of its whole image.
+// In a convolution, a row has the scale and the flags of its whole image. An inf or NaN
+// there takes the scale from rows that never read it, so those are checked in every mode.
 //
 // The choice rests on a result's own two lines, and both ways of redoing it give the same bits, so
 // rows stay independent. Most blocks find no such line, and leave without reading C.
@@ -113,7 +114,8 @@ __global__ void __launch_bounds__(FmaTile::kThreads, 2)
     const int row = FmaTile::own_row(e / kOwn), column = FmaTile::own_column(e % kOwn);
     const int r = min(row, p.m() - 1 - tile.first_row);
     const int s = min(column, p.n() - 1 - tile.first_column);
-    const bool bad = is_spoiled(c[tile.offset(r, s)], row_scale(r), columns[s], bounded);
+    const bool bad = is_spoiled(c[tile.offset(r, s)], row_scale(r), columns[s],
+                                bounded || (kGathers && row_scale(r).huge()));
     spoiled |= uint64_t{bad && tile.has(row, column)} << e;
   }
   int slot = spoiled ? atomicAdd(&count, __popcll(spoiled)) : 0;

@@ -58,7 +58,7 @@ def conv2d(
         raise ValueError(f"{name}: only w may be a Prepared, got one for x. Pass x.w instead.")
     operands = {"x": _checks.floats(name, "x", x)}
     if isinstance(w, Prepared):
-        mode = prepared.check(name, "w", w, precision)
+        mode = prepared.check(name, "w", w, precision, filter_too=True)
         operands |= {"w": jnp.asarray(w.w), "ready": w.ready}
     else:
         mode = _precision.resolve(name, precision, default="highest")
@@ -87,12 +87,17 @@ def conv2d(
 def _conv2d(
     operands: Arrays, dtype: np.dtype[Any], result_dtype: np.dtype[Any], config: spec.Config
 ) -> jax.Array:
+    # XLA in JAX 0.11 gets the reference's gradients wrong if it partitions H or W.
     def run(operands: Arrays) -> jax.Array:
-        canonical = operands | {name: operands[name].astype(dtype) for name in "xw"}
+        canonical = operands | {
+            name: _sharding.whole_along(operands[name].astype(dtype), axes)
+            for name, axes in (("x", (1, 2)), ("w", (0, 1)))
+        }
         if "ready" in operands:
             canonical["ready"] = jnp.all(operands["ready"])
         canonical = _sharding.vary_together({name: a[None] for name, a in canonical.items()})
-        return _convolve(*_merge_columns(canonical, config))[0].astype(result_dtype)
+        y = _convolve(*_merge_columns(canonical, config))[0]
+        return _sharding.whole_along(y, (1, 2)).astype(result_dtype)
 
     images, channels = _sharding.spec_of(operands["x"])[0], _sharding.spec_of(operands["w"])[3]
     result_spec = PartitionSpec(*_sharding.without_repeats([images, None, None, channels]))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -25,14 +26,15 @@ def sweeps(
     window = tuple((taps - 1) * d + 1 for taps, d in zip(w[:2], dilation, strict=True))
     edges = _edges(op, padding, x[1:3], window, strides)
     padded = tuple(n + sum(pair) for n, pair in zip(x[1:3], edges, strict=True))
-    if any(reach > n for reach, n in zip(window, padded, strict=True)):
+    spare = [n - reach for reach, n in zip(window, padded, strict=True)]
+    if any(not jax.export.is_symbolic_dim(n) and n < 0 for n in spare):
         raise ValueError(
             f"{op}: the filter must fit in the padded input, {got}\nWith dilation {dilation} it "
             f"covers {window} pixels, and with padding {edges} the input has {padded}."
         )
 
     def sweep(axis: int) -> Sweep:
-        outputs = (padded[axis] - window[axis]) // strides[axis] + 1
+        outputs = spare[axis] // strides[axis] + 1
         return spec.simplified(
             Sweep(outputs, strides[axis], dilation[axis], edges[axis][0]), w[axis]
         )
@@ -46,7 +48,7 @@ def _check_shapes(op: str, x: tuple[int, ...], w: tuple[int, ...], got: str) -> 
         raise ValueError(f"{op}: x must be [N, H, W, C] and w [KH, KW, C, O], {got}{hint}")
     if x[3] != w[2]:
         hint = ""
-        if w[1] in (x[1], x[3]):
+        if w[1] in (x[1], x[3]) and w[2] == w[3]:
             hint = "\nThis looks like PyTorch's layout: pass w.transpose(2, 3, 1, 0), and NHWC x."
         raise ValueError(f"{op}: x [N, H, W, C] and w [KH, KW, C, O] must have one C, {got}{hint}")
     if 0 in w[:2]:

@@ -65,11 +65,14 @@ def shapes(operands: Avals, config: Config) -> Shapes:
 def check_sizes(operands: Avals, config: Config) -> None:
     """What the kernels need beyond what the reference does."""
     x, w = operands["x"].shape[1:], operands["w"].shape[1:]
-    got = f"got x of shape {x} and w of shape {w}."
+    got = f"got images of shape {x} and a filter of shape {w}, as the kernels read them."
     if config.may_split:
-        got += "\nIn the gradient of w, x is read as [C, H, W, N] and w is [OH, OW, N, O]."
+        got += "\nFor the gradient of w they are x as [C, H, W, N], and [OH, OW, N, O]."
     if any(map(jax.export.is_symbolic_dim, x[1:] + w)):
-        raise ValueError(f"{config.op}: with the kernels only the batch may be symbolic, {got}")
+        rule = (
+            "the gradient of w needs known sizes" if config.may_split else "only N may be symbolic"
+        )
+        raise ValueError(f"{config.op}: with the kernels {rule}, {got}")
 
     images = 1 if jax.export.is_symbolic_dim(x[0]) else x[0]
     outputs = [sweep.outputs for sweep in config.sweeps]
@@ -90,6 +93,8 @@ def check_sizes(operands: Avals, config: Config) -> None:
 
 def simplified(sweep: Sweep, taps: int) -> Sweep:
     """The same sweep. A stride or dilation that is never used becomes the most convenient one."""
+    if any(map(jax.export.is_symbolic_dim, (*sweep, taps))):
+        return sweep
     dilation = sweep.dilation if taps > 1 else 1
     stride = sweep.stride if sweep.outputs > 1 else max(taps, 1) if dilation == 1 else 1
     return sweep._replace(stride=stride, dilation=dilation)

@@ -110,7 +110,7 @@ def prepare(
     elif not isinstance(cache, Prepared):
         raise ValueError(f"{name}: cache must be a Prepared or None, got {type(cache).__name__}.")
     else:
-        mode = check(name, "cache", cache, precision)
+        mode = check(name, "cache", cache, precision, filter_too=True)
         _checks.shape(name, "w", w, "the shape of the cache", cache.shape)
         if w.dtype != cache.dtype:
             raise ValueError(f"{name}: w must be {cache.dtype}, like the cache, got {w.dtype}.")
@@ -120,7 +120,14 @@ def prepare(
     return Prepared(precision=mode, packed_from=w.dtype.name, **leaves)
 
 
-def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike) -> str:
+def check(
+    op_name: str,
+    name: str,
+    prepared: Prepared,
+    precision: PrecisionLike,
+    *,
+    filter_too: bool = False,
+) -> str:
     """Returns the mode, having checked that the leaves still belong together."""
     mode = prepared.precision
     if precision is not None and (asked := _precision.resolve(op_name, precision, mode)) != mode:
@@ -134,15 +141,14 @@ def check(op_name: str, name: str, prepared: Prepared, precision: PrecisionLike)
 
     def fits(leaf: str) -> bool:
         form, value = forms.get(leaf), _checks.array(op_name, name, getattr(prepared, leaf))
-        return (
-            form is not None
-            and value.dtype == np.uint8
-            and value.shape == form.packed_shape
-            and ready.shape == form.batch[: ready.ndim]
-        )
+        return form is not None and value.dtype == np.uint8 and value.shape == form.packed_shape
 
-    is_intact = w.dtype.name == prepared.packed_from and ready.dtype == np.bool_
-    if not (is_intact and all(map(fits, _packed_leaves(prepared)))):
+    if (
+        w.dtype.name != prepared.packed_from
+        or ready.dtype != np.bool_
+        or ready.shape != w.shape[:-2][: ready.ndim]
+        or not all(map(fits, _packed_leaves(prepared) if filter_too else ["packed"]))
+    ):
         raise ValueError(
             f"{op_name}: the leaves of {name} do not belong together: w is {w.dtype}{list(w.shape)}"
             f", packed is {packed.dtype}{list(packed.shape)} and ready is {ready.dtype}"
@@ -208,6 +214,7 @@ def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
 
     def run(leaf: str, w: jax.Array, ready: jax.Array, old: jax.Array) -> jax.Array:
         batch, operand = forms["packed" if leaf == "w" else leaf]
+        ready = ready.all(range(len(batch), ready.ndim))
         operands = {"w": w.reshape(operand.shape), "ready": per_matrix(ready, batch)}
         result = "kept" if leaf == "w" else "prepared"
         shape = operand.shape if leaf == "w" else (operand.matrices, old.shape[-1])
@@ -217,6 +224,8 @@ def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
     leaves = {"ready": jnp.ones_like(cache.ready)}
     for leaf in "w", *_packed_leaves(cache):
         old = getattr(cache, leaf)
+        # A filter spans matrices that may have flags of their own, and keep their old values.
+        source = leaves["w"] if leaf == "packed_filter" else w
         fill, like = functools.partial(run, leaf), PartitionSpec(*_sharding.spec_of(old))
-        leaves[leaf] = _sharding.partitioned_by_xla(fill, like, w, cache.ready, old)
+        leaves[leaf] = _sharding.partitioned_by_xla(fill, like, source, cache.ready, old)
     return leaves

@@ -59,7 +59,9 @@ def _forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     }
 
 
-def _backward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+def _backward(
+    operands: Arrays, results: Names, config: spec.Config, by_xla: bool = False
+) -> Arrays:
     rnn = _recurrence(operands, config)
     w_ih, w_hh = _kernel_weights(rnn, operands)
     inputs = {"w_hh": w_hh} | _present(operands, *rnn.residuals(), *_MASKS)
@@ -74,7 +76,9 @@ def _backward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     d_projection = outputs.pop("d_projection")
     d_recurrent = outputs.pop("d_recurrent", d_projection)
     x = _zero_padding(operands, config)
-    outputs |= products.gradients(rnn, x, w_ih, operands["h_before"], d_projection, d_recurrent)
+    outputs |= products.gradients(
+        rnn, x, w_ih, operands["h_before"], d_projection, d_recurrent, by_xla=by_xla
+    )
     outputs["d_w_hh"] = outputs["d_w_hh"][:, :, : rnn.hidden]
     if "d_bias" in outputs:
         outputs["d_bias"] = outputs["d_bias"].sum(axis=2)
@@ -138,4 +142,9 @@ def _residuals(operands: Avals, config: spec.Config) -> Shapes:
 FORWARD = Kernel(
     _forward, functools.partial(_explain, backward=False), _workspace_bytes, _residuals
 )
-BACKWARD = Kernel(_backward, functools.partial(_explain, backward=True), _backward_workspace_bytes)
+BACKWARD = Kernel(
+    _backward,
+    functools.partial(_explain, backward=True),
+    _backward_workspace_bytes,
+    run_for_export=functools.partial(_backward, by_xla=True),
+)

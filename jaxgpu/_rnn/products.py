@@ -29,10 +29,12 @@ def gradients(
     h_before: jax.Array,
     d_projection: jax.Array,
     d_recurrent: jax.Array,
+    *,
+    by_xla: bool,
 ) -> Arrays:
     """d_x, and d_w_ih and d_w_hh in float32. XLA drops whichever is not wanted."""
     own = _own_products(rnn, features=x.shape[-1])
-    if not own:
+    if by_xla or not own:
         summed = functools.partial(_einsum, rnn, dtype=jnp.float32)
         return {
             "d_x": _einsum(rnn, "nijrgh,ndrgh->nijd", d_projection, w_ih),

@@ -49,6 +49,8 @@ class Kernel:
     workspace_bytes: Callable[[Avals, Any], int] = lambda operands, config: 0
     # Further results, for the backward kernel alone. Other back ends leave them zero.
     residuals: Callable[[Avals, Any], Shapes] = lambda operands, config: {}
+    # Replaces `run` under jax.export, whose callers must list every target that a program names.
+    run_for_export: Compute | None = None
 
 
 class Op(core.Primitive):
@@ -79,9 +81,7 @@ class Op(core.Primitive):
         batching.primitive_batchers[self] = self._batch
         pe.dce_rules[self] = _drop_unused_results
         mlir.register_lowering(self, mlir.lower_fun(self._off_cuda, multiple_results=True))
-        mlir.register_lowering(
-            self, mlir.lower_fun(self._on_cuda, multiple_results=True), platform="cuda"
-        )
+        mlir.register_lowering(self, self._lower_for_cuda, platform="cuda")
 
     def __call__(self, operands: Arrays, results: Iterable[str], config: Config) -> Arrays:
         names = tuple(results)
@@ -133,11 +133,18 @@ class Op(core.Primitive):
         }
         return pick(results, self.reference(given, results, config) | unused)
 
-    def _on_cuda(self, *args: Any, operands: Names, results: Names, config: Config) -> list[Any]:
+    def _lower_for_cuda(self, context: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+        for_export = context.module_context.lowering_parameters.for_export
+        lower = mlir.lower_fun(functools.partial(self._on_cuda, for_export), multiple_results=True)
+        return lower(context, *args, **params)
+
+    def _on_cuda(
+        self, for_export: bool, *args: Any, operands: Names, results: Names, config: Config
+    ) -> list[Any]:
         compute = self.reference
         if kernel := self.kernel_for(config):
             loader.extension(config.op)
-            compute = kernel.run
+            compute = (kernel.run_for_export if for_export else None) or kernel.run
         return pick(results, compute(named(operands, args), results, config))
 
 
