@@ -41,7 +41,7 @@ target_compile_options(settings INTERFACE
 
 add_library(hopper OBJECT
   cc/gemm/sm90_wgmma.cu cc/gemm/sm90_wgmma_gather.cu
-  cc/rnn/sm90_resident_forward.cu cc/rnn/sm90_resident_backward.cu)
+  cc/rnn/sm90_resident_forward.cu cc/rnn/sm90_resident_backward.cu cc/rnn/sm90_wide.cu)
 target_link_libraries(hopper PUBLIC settings)
 
 # sm_80 code also runs on sm_86 and sm_89. The driver compiles the PTX for anything after sm_90.

@@ -40,11 +40,13 @@ class Workload(NamedTuple):
         return x, weights, d_y
 
 
-def jaxgpu_layer(cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights]) -> jax.Array:
+def jaxgpu_layer(
+    cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights], **masks: Any
+) -> jax.Array:
     given = weights if len(weights) == 2 else weights[0]
     if cell == "relu":
-        return jaxgpu.elman(x, given, activation="relu", time_major=True)[0]
-    return getattr(jaxgpu, cell)(x, given, time_major=True)[0]
+        return jaxgpu.elman(x, given, activation="relu", time_major=True, **masks)[0]
+    return getattr(jaxgpu, cell)(x, given, time_major=True, **masks)[0]
 
 
 def scan_layer(cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights]) -> jax.Array:

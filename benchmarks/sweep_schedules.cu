@@ -1,5 +1,5 @@
-// Times every schedule of the resident kernel beside the planner's estimate, and checks each
-// against the FMA kernel. The constants in the planner's cost model are fitted to this output.
+// Times every schedule of the resident or the wide kernel beside the planner's estimate, and checks
+// each against the FMA kernel. The constants in the planner's cost model are fitted to this output.
 //
 // Reads lines of "cell dtype T B H directions" (say "lstm f16 256 32 256 1"), and writes CSV.
 #include <algorithm>
@@ -11,6 +11,7 @@
 
 #include "common/packed.cuh"
 #include "rnn/planner.h"
+#include "rnn/sm90_wide.h"
 #include "sweep.cuh"
 
 namespace jaxgpu::rnn {
@@ -36,12 +37,12 @@ class Sweep : Bench {
     JAXGPU_TRY(allocate(cells, 1, &c_before));
     JAXGPU_TRY(allocate(states, 1, &h, &c));
     JAXGPU_TRY(allocate(2 * states, 1, &scratch));
+    JAXGPU_TRY(allocate(wide::ring_bytes(problem_, Pass::kBackward) / sizeof(T) + 1, 1, &rings_));
 
     ForwardArgs forward = {problem_, projection, w_hh};
     forward.y = y;
     forward.final = {h, c};
-    Workspace workspace(scratch, 2 * states * sizeof(T));
-    JAXGPU_TRY(run_stepwise(forward, {problem_, workspace}, Arithmetic::kFma, nullptr));
+    JAXGPU_TRY(run_stepwise(forward, {problem_, scratch}, Arithmetic::kFma, nullptr));
     JAXGPU_TRY(sweep("inference", forward, Pass::kForward, y, cells));
     forward.residuals = {pre, h_before, c_before};
     JAXGPU_TRY(sweep("forward", forward, Pass::kForward, y, cells));
@@ -59,30 +60,39 @@ class Sweep : Bench {
   template <class Args>
   Status sweep(const char* name, const Args& args, Pass pass, T* result, int64_t size) {
     JAXGPU_TRY(checked(cudaMemcpy(want_, result, size * sizeof(T), cudaMemcpyDeviceToDevice)));
-    const double best = cost(pass, *plan(problem_, pass, {}, device_).resident);
-    for (const Schedule& schedule : resident_schedules(problem_, pass, device_)) {
-      if (cost(pass, schedule) > 2.5 * best) continue;
-      float micros, error;
-      JAXGPU_TRY(checked(cudaMemset(result, 0xff, size * sizeof(T))));
-      JAXGPU_TRY(time([&] { return run_resident(args, schedule, device_, nullptr); }, 1, &micros));
-      JAXGPU_TRY(relative_error(result, want_, size, &error));
-
-      const Tiling& tiling = kTilings[schedule.tiling];
-      std::printf("%s,%s,%d,%d,%d,%d,%d,%.0f,%.4f,%.1e\n", label_.c_str(), name, tiling.width,
-                  tiling.units, tiling.thread_units, schedule.tiles, schedule.rows,
-                  cost(pass, schedule), micros / problem_.steps, error);
+    const auto each = [&](const auto& schedules, const auto& chosen, auto run) {
+      for (const auto& schedule : schedules) {
+        const double cost = cycles_per_step(problem_, pass, schedule, device_);
+        if (cost > 2.5 * cycles_per_step(problem_, pass, chosen, device_)) continue;
+        float micros, error;
+        JAXGPU_TRY(checked(cudaMemset(result, 0xff, size * sizeof(T))));
+        JAXGPU_TRY(time([&] { return run(schedule); }, 1, &micros));
+        JAXGPU_TRY(relative_error(result, want_, size, &error));
+        std::printf("%s,%s,%s,%.0f,%.4f,%.1e\n", label_.c_str(), name, describe(schedule).c_str(), cost,
+                    micros / problem_.steps, error);
+      }
+      return Status{};
+    };
+    const Plan chosen = plan(problem_, pass, {}, device_);
+    if (chosen.resident) {
+      return each(resident_schedules(problem_, pass, device_), *chosen.resident,
+                  [&](const Schedule& s) { return run_resident(args, s, device_, nullptr); });
     }
-    return {};
+    if (!chosen.wide) return invalid_argument("only the stepwise kernel serves ", label_);
+    return each(wide_schedules(problem_, pass, device_), *chosen.wide,
+                [&](const wide::Schedule& s) { return wide::run(args, s, rings_, device_, nullptr); });
   }
 
-  double cost(Pass pass, const Schedule& schedule) const {
-    return cycles_per_step(problem_, pass, schedule, device_);
+  static std::string describe(const Schedule& s) {
+    const Tiling& t = kTilings[s.tiling];
+    return concat(t.width, ',', t.units, ',', t.thread_units, ',', s.tiles, ',', s.rows, ',');
   }
+  static std::string describe(const wide::Schedule& s) { return concat(",,,,", s.rows, ',', s.teams); }
 
   Problem problem_;
   Device device_;
   std::string label_;
-  T* want_;
+  T *want_, *rings_;
 };
 
 Status sweep_all() {
@@ -94,7 +104,7 @@ Status sweep_all() {
     std::cerr << device.clusters[blocks] << (blocks < kMaxClusterBlocks ? " " : " clusters\n");
   }
 
-  std::puts("cell,dtype,T,B,H,R,pass,width,units,thread_units,tiles,rows,estimate,us_a_step,error");
+  std::puts("cell,dtype,T,B,H,R,pass,width,units,thread_units,tiles,rows,teams,estimate,us_a_step,error");
   std::string cell, dtype;
   for (int t, b, h, r; std::cin >> cell >> dtype >> t >> b >> h >> r;) {
     const std::string label = concat(cell, ',', dtype, ',', t, ',', b, ',', h, ',', r);
@@ -104,11 +114,9 @@ Status sweep_all() {
     }
     const DType type = dtype == "f16" ? DType::kFloat16 : DType::kFloat32;
     const Problem problem = {cells.at(cell), type, 1, r, t, b, h, h, true, false, INFINITY};
-    if (!plan(problem, Pass::kForward, {}, device).resident) {
-      return invalid_argument("no resident kernel for ", label);
-    }
     JAXGPU_TRY(type == DType::kFloat16 ? Sweep<float16>(problem, device, label).run()
                                        : Sweep<float>(problem, device, label).run());
+    std::fflush(stdout);
   }
   return {};
 }

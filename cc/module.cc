@@ -56,8 +56,12 @@ void bind_rnn_planner(nb::module_& module) {
       .def_ro("rows", &Schedule::rows)
       .def_prop_ro("width", [](const Schedule& s) { return kTilings[s.tiling].width; })
       .def_prop_ro("block_units", [](const Schedule& s) { return kTilings[s.tiling].units; });
+  nb::class_<wide::Schedule>(module, "WideSchedule")
+      .def_ro("rows", &wide::Schedule::rows)
+      .def_ro("teams", &wide::Schedule::teams);
   nb::class_<Plan>(module, "RnnPlan")
       .def_ro("resident", &Plan::resident)
+      .def_ro("wide", &Plan::wide)
       .def_prop_ro("tensor_cores", [](const Plan& p) { return p.arithmetic != Arithmetic::kFma; });
   module.attr("RNN_TILINGS") = kTilingCount;
 

@@ -37,7 +37,7 @@ def draw(shape, dtype):
 def run_recurrence(problem, portable=False, tensor_cores=True):
     dtype, batch = jnp.dtype(problem.dtype), problem.batch
     # Racecheck is slow. The third step is the first to reuse a stage.
-    steps = 9 if batch < 100 else 3
+    steps = 9 if batch < 100 else 3 + 2 * (problem.hidden > 512)
     time_major = problem.hidden % 2 == 0
     tokens = (1, steps, batch) if time_major else (1, batch, steps)
     options = time_major, False, None, portable, tensor_cores
@@ -128,6 +128,9 @@ def main():
     for (cell, dtype), tensor_cores in itertools.product(kinds, (True, False)):
         problem = Problem(cell, dtype, batch=19, hidden=37 + tensor_cores)
         jobs.append(functools.partial(run_recurrence, problem, True, tensor_cores))
+
+    for problem in Problem("lstm", "float16", batch=5), Problem("gru", batch=150):  # Wide.
+        jobs.append(functools.partial(run_recurrence, problem.but(hidden=530)))
 
     formats = [(mode, "float32") for mode in ("highest", "tf32x3", "tf32")] + [(None, "float16")]
     for (mode, dtype), implementation in itertools.product(formats, ("cuda", "portable")):

@@ -1,5 +1,7 @@
 """Outputs and all gradients against the float64 oracle."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -154,9 +156,33 @@ class ReferenceOnlyTest(rnn_problem.TestCase):
         with jax.enable_x64():
             self.check(Problem(cell, "float64", pair=True, **EVERYTHING))
 
-    def test_projection(self):
-        self.implementation = "jax"
-        self.check(Problem(projection=6, pair=True, **EVERYTHING))
+
+@harness.each_implementation
+class ProjectionTest(rnn_problem.TestCase):
+    @parameterized.product(dtype=DTYPES, weight_dtype=(None, "float32"))
+    def test_every_feature_at_once(self, dtype, weight_dtype):
+        options = {"projection": 40, "pair": True, "weight_dtype": weight_dtype}
+        self.check(Problem("lstm", dtype, 20, 19, 24, 100, **options, **EVERYTHING))
+
+    def test_wide(self):
+        self.check(Problem("lstm", "float16", 8, 9, 24, 640, projection=160, state=True))
+
+    @parameterized.parameters(
+        {},
+        {"steps": 1, "state": True, "resets": True, "reset_state": True},
+        {"steps": 0, "state": True},
+        {"batch": 0, **EVERYTHING},
+        {"reverse": True, "state": True, "cell_clip": 0.3},
+        {"reverse": True, "time_major": True, **EVERYTHING},
+        {"pair": True, "resets": True, "state": True, "biases": ()},
+        {"lengths": True, "resets": True, "reset_state": True},
+    )
+    def test_folding_is_exact(self, **changes):
+        """The form that GPUs run, here on any back end."""
+        self.enter_context(
+            mock.patch.object(jax.lax, "platform_dependent", lambda x, cuda, default: cuda(x))
+        )
+        self.check(Problem(hidden=21, projection=6, precision="highest").but(**changes))
 
 
 if __name__ == "__main__":

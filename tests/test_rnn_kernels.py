@@ -12,7 +12,7 @@ import jaxgpu
 import rnn_problem
 import rnn_tilings
 from jaxgpu.ffi import loader
-from rnn_problem import EVERYTHING, Problem
+from rnn_problem import DTYPES, EVERYTHING, Problem
 
 
 @harness.needs_hopper
@@ -35,19 +35,84 @@ class ResidentTest(rnn_problem.TestCase):
         self.check(problem)
 
 
+@harness.needs_hopper
+class WideTest(rnn_problem.TestCase):
+    implementation = "cuda"
+
+    def check_is_wide(self, problem):
+        lines = jaxgpu.explain(problem.train, *problem.data)
+        self.assertEqual([": wide" in line for line in lines], [True, True])
+
+    @parameterized.product(cell=("lstm", "gru", "relu"), dtype=DTYPES, batch=(5, 70, 150))
+    def test_every_feature_in_teams_of_each_size(self, cell, dtype, batch):
+        if (cell, batch) == ("relu", 5):  # Too few units flip for relu's error to have an average.
+            cell = "tanh"
+        problem = Problem(cell, dtype, 7, batch, 9, 530, pair=batch != 70, **EVERYTHING)
+        self.check_is_wide(problem)
+        self.check(problem)
+
+    @parameterized.parameters(
+        ("gru", "float16", 2048, 32),
+        ("gru", "float32", 2048, 19),
+        ("lstm", "float32", 1700, 9),
+        ("tanh", "bfloat16", 2100, 33),
+        ("lstm", "float16", 1150, 80),
+    )
+    def test_layers_that_fill_the_chip(self, cell, dtype, hidden, batch):
+        problem = Problem(cell, dtype, 6, batch, 16, hidden, time_major=True, state=True)
+        self.check_is_wide(problem)
+        self.check(problem)
+
+    def test_float32_keeps_its_range(self):
+        """The tensor cores see only float16, with a scale for each unit, and each row and step."""
+        problem = Problem("relu", "float32", 6, 4, 8, 520, biases=(), state=True)
+        arguments, masks, cotangents = problem.data
+        weights = arguments["weights"]
+        weights = weights._replace(w_ih=0 * weights.w_ih, w_hh=2.0**-24 * np.abs(weights.w_hh))
+        arguments = arguments | {"weights": weights, "state": 2.0**100 * np.abs(arguments["state"])}
+        y, _ = problem.forward(arguments, masks)
+        (expected, _), _ = problem.expected((arguments, masks, cotangents))
+        self.assert_close(list(np.swapaxes(y, 0, 1)), list(expected.swapaxes(0, 1)), 6e-4)
+
+    def test_gradient_keeps_its_range_step_by_step(self):
+        problem = Problem("lstm", steps=60, batch=8, inputs=32, hidden=520)
+        arguments, masks, (d_y, d_final) = problem.data
+        rows = np.float32(np.logspace(-15, 15, 8))[:, None, None]
+        d_y = rows * d_y * (np.arange(60) == 59)[:, None].astype(np.float32)
+        data = arguments, masks, (d_y, jax.tree.map(np.zeros_like, d_final))
+        actual, expected = problem.train(*data)[1]["x"], problem.expected(data)[1]["x"]
+        self.assert_close(list(np.reshape(actual, (-1, 32))), list(expected.reshape(-1, 32)), 3e-3)
+
+    @parameterized.parameters(*DTYPES)
+    def test_no_value_is_mistaken_for_an_empty_slot(self, dtype):
+        """A NaN of all ones, in any input, must neither hang the kernel nor reach another row."""
+        problem = Problem("relu", dtype, 6, 12, 8, 520, state=True)
+        clean = problem.run()
+        arguments, masks, cotangents = jax.tree.map(np.copy, problem.data)
+        for array in arguments["x"][0], arguments["state"][1], *(d[2] for d in cotangents):
+            array.view(np.uint8)[:] = 0xFF
+        (y, _), gradients = problem.train(arguments, masks, cotangents)
+        self.assertTrue(np.isnan(harness.wide(y[:2])).all())
+        self.assert_same_bits((y[3:], gradients["x"][3:]), (clean[0][0][3:], clean[1]["x"][3:]))
+
+
 @harness.needs_gpu
 class KernelTest(rnn_problem.TestCase):
     @parameterized.parameters(
-        ("cuda", "lstm", 24), ("cuda", "gru", 256), ("cuda", "lstm", 512), ("portable", "gru", 200)
+        ("cuda", "lstm", 24),
+        ("cuda", "gru", 256),
+        ("cuda", "lstm", 512),
+        ("cuda", "lstm", 700),
+        ("portable", "gru", 200),
     )
     def test_a_thousand_repeats_give_the_same_bits(self, implementation, cell, hidden):
         problem = Problem(cell, "float16", 16, 70, 16, hidden, pair=True, **EVERYTHING)
         train = functools.partial(problem.train, implementation=implementation)
         self.assertEqual(harness.differences(train, problem.data), 0)
 
-    @parameterized.parameters("cuda", "portable")
-    def test_replay_as_a_cuda_graph(self, implementation):
-        problem = Problem("gru", "float16", hidden=200, **EVERYTHING)
+    @parameterized.parameters(("cuda", 200), ("cuda", 600), ("portable", 200))
+    def test_replay_as_a_cuda_graph(self, implementation, hidden):
+        problem = Problem("gru", "float16", hidden=hidden, **EVERYTHING)
         train = jax.jit(
             functools.partial(problem.train, implementation=implementation),
             compiler_options={"xla_gpu_graph_min_graph_size": 1},

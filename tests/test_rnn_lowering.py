@@ -97,10 +97,17 @@ class ProgramTest(harness.TestCase):
         )
         self.assertNotIn(MATMUL, exported.mlir_module())
 
-    def test_projection_is_refused(self):
-        problem = Problem(projection=4)
-        with self.assertRaisesRegex(NotImplementedError, 'lstm: .*implementation="jax"'):
-            harness.lower_for_cuda(problem.forward, *problem.data[:2])
+    @parameterized.product(cell=("gru", "relu"), batch=(1, 33, 200))
+    def test_handlers_accept_a_wide_layers_workspace(self, cell, batch):
+        problem = Problem(cell, "float16", steps=2, batch=batch, hidden=520)
+        (y, _), _ = harness.dry_run(problem.train, *problem.data)
+        self.assertEqual(y.shape, (batch, 2, 520))
+
+    def test_a_projection_runs_on_the_kernels(self):
+        problem = Problem(projection=4, **EVERYTHING)
+        self.assertEqual(launches(problem.train, *problem.data), {FORWARD: 1, BACKWARD: 1})
+        self.assertNotIn("while", harness.lower_for_cuda(problem.train, *problem.data).as_text())
+        harness.dry_run(problem.train, *problem.data)
 
     @parameterized.product(cell=CELLS, everything=(False, True))
     def test_handlers_accept_what_the_lowering_sends(self, cell, everything):
@@ -224,6 +231,17 @@ class PlannerTest(harness.TestCase):
             self.assertGreaterEqual(schedule.width, hidden)
             self.assertBetween(schedule.rows, 1, 8)
         self.assertIsNone(self.plan(hidden=513, **problem).resident)
+
+    @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
+    def test_wide_teams_all_fit_on_the_chip_at_once(self, **problem):
+        rng = np.random.default_rng(0)
+        for hidden in range(513, 2049, 7):
+            batch, layers = int(2 ** rng.uniform(0, 11)), int(rng.integers(1, 4))
+            teams = self.plan(hidden=hidden, batch=batch, layers=layers, **problem).wide.teams
+            self.assertBetween(teams * 2 * -(-hidden // 32), 1, 132)
+        self.assertIsNone(self.plan(hidden=2113, **problem).wide)
+        self.assertIsNone(self.plan(hidden=600, portable=True, **problem).wide)
+        self.assertIsNone(self.plan((90, 232448, (0, 32) + (0,) * 15), hidden=600, **problem).wide)
 
     @parameterized.parameters((75, False), (80, True), (89, True), (100, True), (120, True))
     def test_other_gpus_are_stepwise(self, capability, tensor_cores):

@@ -42,6 +42,16 @@ class TransformTest(rnn_problem.TestCase):
         outputs, back = jax.vjp(jax.checkpoint(lambda a: PROBLEM.forward(a, masks)), arguments)
         self.check(PROBLEM, (outputs, back(cotangents)[0]))
 
+    def test_projection_under_vmap_over_weights(self):
+        problem = PROBLEM.but(projection=9)
+        arguments, *rest = problem.data
+        members = [arguments | {"weights": problem.but(seed=i).data[0]["weights"]} for i in (0, 1)]
+        train = jax.vmap(lambda weights: problem.train(arguments | {"weights": weights}, *rest))
+        actual = jax.jit(train)(stack([member["weights"] for member in members]))
+        self.check(
+            problem, jax.tree.map(lambda a: a[1], actual), problem.expected((members[1], *rest))
+        )
+
     def test_gradient_through_scan(self):
         problem = Problem("gru", time_major=True, state=True)
         arguments, _, cotangents = problem.data

@@ -34,6 +34,9 @@ class Call {
     return value.has_value() ? *value : T{};
   }
 
+  // A bool attribute that older programs lack, and that is then false.
+  bool flag(std::string_view name) { return attributes_.contains(name) && attribute<bool>(name); }
+
   // An int64 attribute within a range. After a fault, the value in that range nearest to zero.
   int integer(std::string_view name, int least, int most);
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "rnn/planner.h"
+#include "rnn/sm90_wide.h"
 
 namespace jaxgpu::rnn {
 namespace {
@@ -45,7 +46,14 @@ class Job {
     call.require(!p.reverse || p.directions == 1, "reverse needs 1 direction, got 2");
     call.require(p.layers() <= kMaxDimension, "too many sets of weights: ", p.layers());
 
-    limits_ = {call.attribute<bool>("portable"), call.attribute<bool>("tensor_cores")};
+    limits_ = {call.attribute<bool>("portable"), call.attribute<bool>("tensor_cores"),
+               call.flag("has_ring")};
+  }
+
+  // Only one kernel runs, so they all share the same bytes.
+  void take_scratch(Call& call, Pass pass, int64_t for_stepwise) {
+    const int64_t for_wide = limits_.has_ring ? wide::ring_bytes(problem_, pass) : 0;
+    scratch_ = call.workspace().take(std::max(for_stepwise, for_wide));
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
@@ -101,19 +109,22 @@ class Job {
     Device device;
     JAXGPU_TRY(query_current_device(&device));
     const Plan chosen = plan(problem_, pass, limits_, device);
+    if (chosen.wide) return wide::run(args, *chosen.wide, scratch_, device, stream);
     return chosen.resident ? run_resident(args, *chosen.resident, device, stream)
                            : run_stepwise(args, scratch..., chosen.arithmetic, stream);
   }
 
   Problem problem_ = {};
   Limits limits_;
+  void* scratch_ = nullptr;
 };
 
 class Forward : Job {
  public:
   static constexpr const char* kName = "jaxgpu_rnn_forward_v1";
 
-  explicit Forward(Call& call) : Job(call, "projection"), scratch_(problem_, call.workspace()) {
+  explicit Forward(Call& call) : Job(call, "projection") {
+    take_scratch(call, Pass::kForward, StepwiseScratch::bytes(problem_));
     args_.problem = problem_;
     args_.projection = call.operand("projection", type(), gate_shape());
     args_.w_hh = w_hh(call);
@@ -133,11 +144,12 @@ class Forward : Job {
     };
   }
 
-  Status launch(cudaStream_t stream) const { return run(Pass::kForward, stream, args_, scratch_); }
+  Status launch(cudaStream_t stream) const {
+    return run(Pass::kForward, stream, args_, StepwiseScratch(problem_, scratch_));
+  }
 
  private:
   ForwardArgs args_ = {};
-  StepwiseScratch scratch_;
 };
 
 class Backward : Job {
@@ -145,6 +157,7 @@ class Backward : Job {
   static constexpr const char* kName = "jaxgpu_rnn_backward_v1";
 
   explicit Backward(Call& call) : Job(call, "preactivations") {
+    take_scratch(call, Pass::kBackward, 0);
     args_.problem = problem_;
     args_.w_hh = w_hh(call);
     args_.masks = masks(call);

@@ -2,9 +2,10 @@
 // one row and one unit.
 #pragma once
 
+#include <cstddef>
+
 #include "common/device.h"
 #include "common/status.h"
-#include "common/workspace.h"
 #include "rnn/problem.h"
 #include "rnn/tiling.h"
 
@@ -20,12 +21,12 @@ enum class Arithmetic { kTensorCore, kFma };
 struct StepwiseScratch {
   void* h[2];
 
-  StepwiseScratch(const Problem& problem, Workspace& workspace) {
-    for (void*& part : h) {
-      part =
-          workspace.take(problem.layers() * problem.batch * problem.pitch * size_of(problem.dtype));
-    }
+  static int64_t bytes(const Problem& problem) {
+    return 2 * problem.layers() * problem.batch * problem.pitch * size_of(problem.dtype);
   }
+
+  StepwiseScratch(const Problem& problem, void* scratch)
+      : h{scratch, static_cast<std::byte*>(scratch) + bytes(problem) / 2} {}
 };
 
 // Any size, on any GPU.

@@ -18,6 +18,15 @@ double soft_maximum(std::initializer_list<double> loads) {
   return std::sqrt(std::sqrt(sum));
 }
 
+template <class S>
+std::optional<S> cheapest(const std::vector<S>& schedules, const Problem& problem, Pass pass,
+                          const Device& device) {
+  if (schedules.empty()) return std::nullopt;
+  return *std::min_element(schedules.begin(), schedules.end(), [&](const S& a, const S& b) {
+    return cycles_per_step(problem, pass, a, device) < cycles_per_step(problem, pass, b, device);
+  });
+}
+
 }  // namespace
 
 std::vector<Schedule> resident_schedules(const Problem& problem, Pass pass, const Device& device) {
@@ -70,18 +79,39 @@ double cycles_per_step(const Problem& problem, Pass pass, const Schedule& schedu
   return ceil_div(clusters, device.clusters[g.blocks]) * (step + load_weights / problem.steps);
 }
 
+std::vector<wide::Schedule> wide_schedules(const Problem& problem, Pass pass,
+                                           const Device& device) {
+  std::vector<wide::Schedule> schedules;
+  for (int rows = kTileRows; rows <= wide::kMaxRows; rows *= 2) {
+    const wide::Geometry g = wide::geometry(problem, pass, rows);
+    if (g.shared_bytes() > device.shared_bytes) continue;
+    const int64_t most =
+        std::min({int64_t{device.clusters[1] / g.blocks}, wide::job_count(problem, rows),
+                  wide::ring_bytes(problem, pass) / wide::kRingSlots / g.slot_bytes});
+    for (int teams = 1; teams <= most; ++teams) schedules.push_back({rows, teams});
+  }
+  return schedules;
+}
+
+double cycles_per_step(const Problem& problem, Pass pass, const wide::Schedule& schedule,
+                       const Device&) {
+  const wide::Geometry g = wide::geometry(problem, pass, schedule.rows);
+  // A fixed time for the trip through L2 and the cells, then the operand's bytes. Going back, these
+  // are so many that the product hides behind them.
+  const int instructions = 2 * g.slabs * g.budget.panels * schedule.rows / kTileRows;
+  const double step = 1500 + g.slot_bytes / 36. + (pass == Pass::kForward ? 2 * instructions : 0);
+  return ceil_div(wide::job_count(problem, schedule.rows), schedule.teams) * step;
+}
+
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
-  if (!limits.tensor_cores || !device.has_mma()) return {std::nullopt, Arithmetic::kFma};
-  Plan best = {std::nullopt, Arithmetic::kTensorCore};
+  if (!limits.tensor_cores || !device.has_mma()) return {{}, {}, Arithmetic::kFma};
+  Plan best = {{}, {}, Arithmetic::kTensorCore};
   if (limits.portable || !device.is_hopper() || problem.steps == 0) return best;
 
-  double least = INFINITY;
-  for (const Schedule& schedule : resident_schedules(problem, pass, device)) {
-    const double cycles = cycles_per_step(problem, pass, schedule, device);
-    if (cycles < least) {
-      least = cycles;
-      best.resident = schedule;
-    }
+  best.resident = cheapest(resident_schedules(problem, pass, device), problem, pass, device);
+  // Loading the wide kernel's weights costs about as much as a few launches of the stepwise one.
+  if (!best.resident && limits.has_ring && problem.steps >= 4) {
+    best.wide = cheapest(wide_schedules(problem, pass, device), problem, pass, device);
   }
   return best;
 }

@@ -24,9 +24,6 @@ inline constexpr int kResidentThreads = (kMultiplierWarps + kCellWarps) * kWarpS
 static_assert(kMultiplierWarps == 8 && kCellWarps == 8,
               "Layout shares out registers on this basis");
 
-// Cell warps load one step ahead, from lines that they asked L2 for this many steps ahead.
-inline constexpr int kPrefetchSteps = 6;
-
 template <class L>
 class Multiplier {
   using T = typename L::T;
@@ -133,7 +130,7 @@ class Multiplier {
   Fragments<T> held_[kG.warp_panels][kG.held_slabs];
 };
 
-// `Cells` is a pass's cell warps: a type with kPass, Args and run(args, place, port).
+// `Cells` is a pass's cell warps: one of the types in cell_warps.cuh.
 template <class Cells, class L>
 __global__ void __launch_bounds__(kResidentThreads, 1)
     resident_kernel(const __grid_constant__ typename Cells::Args args, const Schedule schedule) {
@@ -164,7 +161,7 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
       const int unit = thread * L::kThreadUnits % L::kUnits;
       const int64_t tile_of_layer = cluster % clusters_per_layer * int64_t{schedule.tiles} + tile;
       const Place place = {layer, tile_of_layer * schedule.rows + row, rank * L::kUnits + unit};
-      Cells::run(args, place, CellPort<L>(exchange, rank, tile, row, unit));
+      Cells::template run<L>(args, place, CellPort<L>(exchange, rank, tile, row, unit));
     }
   }
   exchange.close();

@@ -39,11 +39,6 @@ def _recurrence(operands: Avals, config: spec.Config) -> Recurrence:
 
 
 def _forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    if "w_hr" in operands:
-        raise NotImplementedError(
-            f"{config.op}: there is no CUDA kernel for an LSTM with a projection (w_hr). "
-            'Pass implementation="jax".'
-        )
     rnn = _recurrence(operands, config)
     w_ih, w_hh = _kernel_weights(rnn, operands)
     inputs = {"projection": products.project(rnn, operands["x"], w_ih), "w_hh": w_hh}
@@ -121,18 +116,18 @@ def _zero_padding(operands: Arrays, config: spec.Config) -> jax.Array:
 
 
 def _explain(operands: Avals, config: spec.Config, device: Device, *, backward: bool) -> str:
-    if "w_hr" in operands:
-        return 'no kernel for a projection; pass implementation="jax"'
     return _recurrence(operands, config).explain(device, backward=backward)
 
 
 def _workspace_bytes(operands: Avals, config: spec.Config) -> int:
-    return _recurrence(operands, config).workspace_bytes()
+    return _recurrence(operands, config).workspace_bytes(backward=False)
 
 
 def _backward_workspace_bytes(operands: Avals, config: spec.Config) -> int:
-    features = operands["x"].shape[-1]
-    return products.gradients_workspace_bytes(_recurrence(operands, config), features)
+    rnn, features = _recurrence(operands, config), operands["x"].shape[-1]
+    return max(
+        rnn.workspace_bytes(backward=True), products.gradients_workspace_bytes(rnn, features)
+    )
 
 
 def _residuals(operands: Avals, config: spec.Config) -> Shapes:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxgpu import _sharding
-from jaxgpu._rnn import op, reference, spec
+from jaxgpu._rnn import op, projected, reference, spec
 from jaxgpu._rnn.checks import Arguments, batch_and_steps
 from jaxgpu._rnn.weights import RNNWeights
 from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.primitive import Names
 from jaxgpu.ffi.rnn import GATES
 
 Outputs: TypeAlias = tuple[jax.Array, tuple[jax.Array, ...]]  # y, and (h,) or (h, c)
@@ -39,13 +40,27 @@ def recurrent_step(arguments: Arguments, config: spec.Config) -> Outputs:
 def _run(config: spec.Config, arguments: Arguments) -> Outputs:
     operands = _sharding.vary_together(_canonical(arguments, config))
     results = tuple(spec.result_shapes(operands, config))
-    compute = reference.forward if config.implementation == "jax" else op.forward
-    outputs = compute(operands, results, config)
+    outputs = _compute(operands, results, config)
 
     y = outputs["y"]
     y = y.reshape(*arguments.x.shape[:-1], math.prod(y.shape[-2:]))
     states = (outputs[f"final_{part}"] for part in config.state_parts)
     return y, tuple(s.reshape(*_state_axes(arguments, config), s.shape[-1]) for s in states)
+
+
+def _compute(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    if config.implementation == "jax":
+        return reference.forward(operands, results, config)
+    if "w_hr" not in operands:
+        return op.forward(operands, results, config)
+    if config.implementation is not None:
+        return projected.forward(operands, results, config)
+    outputs: Arrays = jax.lax.platform_dependent(
+        operands,
+        cuda=lambda operands: projected.forward(operands, results, config),
+        default=lambda operands: reference.forward(operands, results, config),
+    )
+    return outputs
 
 
 def _state_axes(arguments: Arguments, config: spec.Config) -> tuple[int, ...]:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.core import max_dim, min_dim
 
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import Arrays, Shapes, custom_call
-from jaxgpu.ffi.sizes import round_up
+from jaxgpu.ffi.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
@@ -27,6 +28,7 @@ GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}  # Column blocks in the weig
 SLOTS = GATES | {"gru": 4}  # Pre-activations: a GRU keeps the halves of its third gate apart.
 
 _UNIT_ALIGNMENT = 8
+_WIDE_PITCHES = range(513, 2561)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +59,24 @@ class Recurrence:
         """H as the buffers hold it."""
         return round_up(self.hidden, _UNIT_ALIGNMENT)
 
-    def workspace_bytes(self) -> int:
-        """The stepwise forward kernel keeps two copies of h. No other kernel needs any."""
-        return 2 * math.prod(self._per_row(self.pitch).shape) * self.dtype.itemsize
+    @property
+    def _has_ring(self) -> bool:
+        """Whether the wide kernel may run. It needs scratch that stored programs may lack."""
+        if self.portable or not self.tensor_cores or jax.export.is_symbolic_dim(self.hidden):
+            return False
+        return self.pitch in _WIDE_PITCHES
+
+    def workspace_bytes(self, *, backward: bool) -> int:
+        """The wide kernel's ring, or the stepwise forward kernel's two copies of h."""
+        size = self.dtype.itemsize
+        copies = 0 if backward else 2 * math.prod(self._per_row(self.pitch).shape) * size
+        if not self._has_ring:
+            return copies
+        # As in cc/rnn/wide_tiling.h: 4 slots of 32 rows, for up to 4 teams.
+        teams = min_dim(self.tokens[0] * self.directions * ceil_div(self.batch, 32), 4)
+        slabs = ceil_div(self.pitch, 32) * (GATES[self.cell] if backward else 1)
+        largest: int = max_dim(copies, teams * 4 * 32 * slabs * (72 if size == 4 else 64))
+        return largest
 
     def residuals(self) -> Shapes:
         shapes = {
@@ -74,7 +91,8 @@ class Recurrence:
         results = {"y": self._per_token(self.pitch)} | self._states("final_")
         if save:
             results |= self.residuals()
-        return custom_call(FORWARD, operands, results, self._attributes(), self.workspace_bytes())
+        scratch = self.workspace_bytes(backward=False)
+        return custom_call(FORWARD, operands, results, self._attributes(), scratch)
 
     def backward(self, operands: Arrays, *, d_bias: bool, d_reset: bool) -> Arrays:
         results = {"d_projection": self._per_token(GATES[self.cell], self.pitch)}
@@ -85,7 +103,8 @@ class Recurrence:
             results["d_bias"] = self._per_row(SLOTS[self.cell], self.pitch)
         if d_reset:
             results |= self._states("d_reset_")
-        return custom_call(BACKWARD, operands, results, self._attributes())
+        scratch = self.workspace_bytes(backward=True)
+        return custom_call(BACKWARD, operands, results, self._attributes(), scratch)
 
     def explain(self, device: Device, *, backward: bool) -> str:
         plan = loader.extension().plan_rnn(
@@ -105,6 +124,8 @@ class Recurrence:
                 f"resident Hopper kernel, {schedule.block_units} units a block, "
                 f"{schedule.tiles * schedule.rows} rows a cluster"
             )
+        if wide := plan.wide:
+            return f"wide Hopper kernel, {wide.rows} rows a team, {wide.teams} at a time"
         return f"stepwise kernel, {'on tensor cores' if plan.tensor_cores else 'by FMA'}"
 
     def _per_token(self, *tail: int) -> jax.ShapeDtypeStruct:
@@ -127,4 +148,5 @@ class Recurrence:
             "cell_clip": np.float32(math.inf if self.cell_clip is None else self.cell_clip),
             "portable": self.portable,
             "tensor_cores": self.tensor_cores,
+            "has_ring": self._has_ring,
         }

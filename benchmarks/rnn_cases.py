@@ -1,0 +1,111 @@
+"""Times jaxgpu's recurrent layers where libraries tend to do worst, in one run on one GPU."""
+
+import argparse
+import concurrent.futures
+import functools
+import os
+from typing import Any, NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgpu
+import rnn_contenders as contenders
+import timing
+from rnn import WORKLOADS
+from rnn_contenders import Workload
+
+
+class Case(NamedTuple):
+    name: str
+    peer: str
+    ours: Any
+    theirs: Any
+    arguments: Any
+
+
+def beside_the_scan(name: str, workload: Workload, seeds: int | None = None) -> Case:
+    """Training in float16."""
+    data = workload.data("float16")
+    layers = contenders.jaxgpu_layer, contenders.scan_layer
+    programs = [contenders.jax_program(layer, workload.cell, train=True) for layer in layers]
+    if seeds:
+        programs = list(map(jax.vmap, programs))
+        data = jax.tree.map(lambda a: np.stack([a] * seeds), data)
+    return Case(name, "the scan", *programs, data)
+
+
+def with_masks(name: str) -> Case:
+    """Training in float16. Every row has its full length, so that no work can be skipped."""
+    workload = WORKLOADS[name]
+    resets = np.random.default_rng(0).random((workload.steps, workload.batch)) < 0.02
+    masks = {"lengths": np.full(workload.batch, workload.steps, np.int32), "resets": resets}
+
+    def train(masked: bool, x: jax.Array, weights: Any, d_y: jax.Array, masks: Any) -> Any:
+        layer = functools.partial(contenders.jaxgpu_layer, **masks if masked else {})
+        return contenders.jax_program(layer, workload.cell, train=True)(x, weights, d_y)
+
+    programs = (functools.partial(train, masked) for masked in (True, False))
+    arguments = *workload.data("float16"), masks
+    return Case(f"{name}, lengths and resets", "no masks", *programs, arguments)
+
+
+def rollout(dtype: str) -> Case:
+    """Each input depends on the last output, as in an environment, so nothing can be hoisted."""
+
+    def plain(x: jax.Array, w: jaxgpu.RNNWeights, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x_r, x_z, x_n = jnp.split(x @ w.w_ih + w.b_ih, 3, axis=-1)
+        h_r, h_z, h_n = jnp.split(h.astype(dtype) @ w.w_hh + w.b_hh, 3, axis=-1)
+        n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+        h = n + jax.nn.sigmoid(x_z + h_z) * (h - n)
+        return h.astype(dtype), h
+
+    def run(step: Any, xs: jax.Array, weights: jaxgpu.RNNWeights) -> Any:
+        def body(carry: Any, x: jax.Array) -> Any:
+            return step(x + carry[0], weights, carry[1]), None
+
+        return jax.lax.scan(body, (xs[0], jnp.zeros(xs.shape[1:])), xs)[0]
+
+    xs, (weights,), _ = Workload("gru", 1, 100, 1024, 128, 128).data(dtype)
+    programs = (functools.partial(run, step) for step in (jaxgpu.gru_step, plain))
+    return Case(
+        f"100 `gru_step`s in `scan`, B = 1024, {dtype}", "plain JAX", *programs, (xs, weights)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
+    options = parser.parse_args()
+    if jax.default_backend() != "gpu":
+        parser.error("this benchmark needs an NVIDIA GPU")
+
+    cases = [
+        *map(with_masks, ("rl-policy", "hydrology", "rnnt")),
+        beside_the_scan("rl-policy, `vmap` over 64 seeds", WORKLOADS["rl-policy"], seeds=64),
+        *map(rollout, ("float16", "float32")),
+    ]
+
+    def compiled(fn: Any, arguments: Any) -> jax.stages.Compiled:
+        return jax.jit(fn).lower(*arguments).compile()
+
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [
+            [pool.submit(compiled, fn, c.arguments) for fn in (c.ours, c.theirs)] for c in cases
+        ]
+
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; microseconds\n")
+    print("| case | beside | jaxgpu | that | speed-up |\n| --- | --- | ---: | ---: | ---: |")
+    for case, pair in zip(cases, jobs, strict=True):
+        arguments = jax.device_put(case.arguments)
+        ours, theirs = (timing.microseconds(job.result(), *arguments) for job in pair)
+        print(f"| {case.name} | {case.peer} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} |")
+        if options.profile:
+            timing.print_profile(pair[0].result(), *arguments)
+
+
+if __name__ == "__main__":
+    main()

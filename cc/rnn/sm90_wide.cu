@@ -1,0 +1,361 @@
+// The wide kernel: one launch runs the whole time loop, with w_hh spread over the whole chip.
+//
+// As in the resident kernel, a block has multiplier warps and cell warps. Its team trades the
+// operand through L2, so blocks wait for each other, and the launch is cooperative: CUDA starts it
+// only when all of them can run at once. A team takes the jobs, of a few rows each, one at a time.
+#include "common/activation.cuh"
+#include "common/launch.cuh"
+#include "common/sm90.cuh"
+#include "rnn/cell_warps.cuh"
+#include "rnn/sm90_wide.h"
+#include "rnn/sm90_wide_weights.cuh"
+
+namespace jaxgpu::rnn::wide {
+namespace {
+
+constexpr int kMultiplierThreads = kMultiplierWarps * kWarpSize;
+constexpr int kThreads = kMultiplierThreads + kCellWarps * kWarpSize;
+
+template <class Cell_, class T_, Pass kPass_, int kTiles>
+struct Layout {
+  using Cell = Cell_;
+  using T = T_;
+  static constexpr Pass kPass = kPass_;
+  static constexpr int kThreadUnits = 2;
+  static constexpr Budget kBudget = budget(kPass, Cell::kGates, sizeof(T), kTiles);
+  static constexpr int kSumPitch = kBudget.sum_pitch();
+  static_assert(kMaxRows * kUnits == kCellWarps * kWarpSize * kThreadUnits);
+  static_assert(kBudget.held_slabs > 0);
+};
+
+struct Launch {
+  Schedule schedule;
+  Geometry geometry;
+  void* rings;
+  int layer_jobs;
+  int64_t jobs;
+
+  __device__ int team() const { return blockIdx.x / geometry.blocks; }
+  __device__ int rank() const { return blockIdx.x % geometry.blocks; }
+  __device__ int threads() const { return kMultiplierThreads + schedule.rows * kUnits / 2; }
+
+  template <class T>
+  __device__ Ring<T> ring() const {
+    return {rings, team(), schedule.rows, geometry.slot_bytes};
+  }
+
+  // Calls visit(layer, first row) for each of the team's jobs. They are neighbours, so that they
+  // mostly share their weights.
+  template <class Visit>
+  __device__ void for_each_job(Visit visit) const {
+    const int64_t end = jobs * (team() + 1) / schedule.teams;
+#pragma unroll 1
+    for (int64_t job = jobs * team() / schedule.teams; job < end; ++job) {
+      visit(static_cast<int>(job / layer_jobs), static_cast<int>(job % layer_jobs) * schedule.rows);
+    }
+  }
+};
+
+// Shared memory: the weights' scales, the sums as [split][row][m], then the weights.
+extern __shared__ __align__(128) uint8_t shared[];
+
+__device__ float* sums_area() { return reinterpret_cast<float*>(shared + Geometry::kScaleBytes); }
+
+template <class L>
+class Multiplier {
+  using T = typename L::T;
+  static constexpr int kPanels = L::kBudget.panels, kTiles = L::kBudget.tiles;
+  static constexpr int kBatch = L::kBudget.batch_slabs;
+  static constexpr int kChains = kPanels == 1 ? 2 : 1;  // To hide an mma's latency.
+
+  struct Sums {
+    float values[kPanels][kTiles][kChains][4];
+    uint32_t roots[kTiles];  // For float32, the largest so far in the lane's row of the operand.
+  };
+
+ public:
+  __device__ Multiplier(const Launch& launch, int warp)
+      : launch_(launch),
+        g_(launch.geometry),
+        ring_(launch.ring<T>()),
+        weights_(g_, reinterpret_cast<uint32_t*>(shared),
+                 shared + Geometry::kScaleBytes + g_.sum_bytes),
+        split_(warp % g_.splits),
+        first_row_(warp / g_.splits * kTiles * kTileRows) {}
+
+  __device__ void run(const Problem& problem, const void* w_hh) {
+    int loaded = -1;
+    uint32_t round = 0;
+    launch_.for_each_job([&](int layer, int) {
+      if (layer != loaded) {
+        const int64_t size = int64_t{L::Cell::kGates} * problem.pitch * problem.pitch;
+        weights_.load(static_cast<const T*>(w_hh) + layer * size, problem.pitch, launch_.rank(),
+                      split_);
+        loaded = layer;
+      }
+#pragma unroll 1
+      for (int step = 0; step < problem.steps; ++step) multiply(round++);
+    });
+  }
+
+ private:
+  __device__ void multiply(uint32_t round) const {
+    const std::byte* operand =
+        ring_.slot(round) + ring_.offset(first_row_ + lane_group(), 8 * lane_chunk());
+    Sums sums = {};
+    add_batch<true>(operand, split_, sums);
+#pragma unroll 1
+    for (int slab = split_ + kBatch * g_.splits; slab < g_.slabs; slab += kBatch * g_.splits) {
+      add_batch<false>(operand, slab, sums);
+    }
+    store(sums);
+    meet(kSumsWritten, launch_.threads());
+    meet(kSumsRead, launch_.threads());  // Polling any sooner would only crowd L2.
+  }
+
+  // Waits for the operand of this warp's next slabs, and multiplies it.
+  template <bool kFirst>
+  __device__ __forceinline__ void add_batch(const std::byte* operand, int first_slab,
+                                            Sums& sums) const {
+    const auto slab = [&](int i) { return first_slab + i * g_.splits; };
+    const int k = 8 * lane_chunk();
+    const int to_scale = ring_.scale_offset(lane_group(), k) - ring_.offset(lane_group(), k);
+    Parcel<T> parcels[kBatch][kTiles] = {};
+    const auto poll = [&](auto is_wanted) {
+      bool missing = false;
+#pragma unroll
+      for (int i = 0; i < kBatch * kTiles; ++i) {
+        Parcel<T>& parcel = parcels[i / kTiles][i % kTiles];
+        const int offset = slab(i / kTiles) * ring_.slab_bytes() + i % kTiles * Ring<T>::kTileBytes;
+        parcel.poll(is_wanted(slab(i / kTiles), parcel), operand + offset, to_scale);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch * kTiles; ++i)
+        missing |= parcels[i / kTiles][i % kTiles].is_missing();
+      return __any_sync(~0u, missing);
+    };
+    bool missing = poll([&](int slab, const Parcel<T>&) { return slab < g_.slabs; });
+    while (missing)
+      missing = poll([](int, const Parcel<T>& parcel) { return parcel.is_missing(); });
+    if constexpr (kIsScaled<T>) share_scale<kFirst>(parcels, sums);
+
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (slab(i) >= g_.slabs) break;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const bool is_held = kFirst && i < L::kBudget.held_slabs;
+        const Piece<T> piece = is_held ? weights_.held(i, panel) : weights_.fetch(slab(i), panel);
+        piece.multiply(parcels[i], sums.values[panel]);
+      }
+    }
+  }
+
+  // A lane has row g of the operand, but the sums of rows 2q and 2q + 1.
+  __device__ static float for_sums(float of_row, int odd) {
+    return __shfl_sync(~0u, of_row, 4 * (2 * lane_chunk() + odd));
+  }
+
+  // Brings each row's parcels, and its sums so far, to the largest scale among them.
+  template <bool kFirst>
+  __device__ static void share_scale(Parcel<T> (&parcels)[kBatch][kTiles], Sums& sums) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const uint32_t before = sums.roots[tile];
+      uint32_t& root = sums.roots[tile];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) root = max(root, parcels[i][tile].root);
+      root = max(root, __shfl_xor_sync(~0u, root, 2));  // Lanes 2i and 2i + 1 have the same.
+
+      // Roots are powers of two, so subtracting their bits divides them.
+      const float inverse = __uint_as_float(2 * __float_as_uint(1.f) - root);
+      const auto factor = [&](uint32_t own) {
+        const float ratio = __uint_as_float(own) * inverse;
+        return ratio * ratio;
+      };
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const __half2 both = __float2half2_rn(factor(parcels[i][tile].root));
+#pragma unroll
+        for (uint32_t& word : parcels[i][tile].values.words) {
+          word = bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(word), both));
+        }
+      }
+      if constexpr (!kFirst) {
+        const float factors[2] = {for_sums(factor(before), 0), for_sums(factor(before), 1)};
+#pragma unroll
+        for (int i = 0; i < kPanels * kChains * 4; ++i) {
+          sums.values[i / 4 / kChains][tile][i / 4 % kChains][i % 4] *= factors[i % 2];
+        }
+      }
+    }
+  }
+
+  __device__ void store(const Sums& sums) const {
+    const int row = split_ * launch_.schedule.rows + first_row_ + 2 * lane_chunk();
+    float* to = sums_area() + row * L::kSumPitch + 2 * lane_group();
+    float of_weights[kPanels][2];
+#pragma unroll
+    for (int i = 0; kIsScaled<T> && i < 2 * kPanels; ++i)
+      of_weights[i / 2][i % 2] = weights_.root(i / 2, i % 2);
+
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int tile = i / 2, odd = i % 2;
+      const float of_row = kIsScaled<T> ? for_sums(__uint_as_float(sums.roots[tile]), odd) : 1;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const auto& chains = sums.values[panel][tile];
+        const auto pair = Packed<float, 2>::from([&](int m) {
+          float sum = chains[0][2 * m + odd];
+          if constexpr (kChains == 2) sum += chains[1][2 * m + odd];
+          const float root = kIsScaled<T> ? of_row * of_weights[panel][m] : 1;
+          return sum * root * root;
+        });
+        pair.store(to + (tile * kTileRows + odd) * L::kSumPitch + panel * kUnits);
+      }
+    }
+  }
+
+  const Launch& launch_;
+  const Geometry& g_;
+  Ring<T> ring_;
+  Weights<L> weights_;
+  int split_, first_row_;
+};
+
+// A cell thread's end of the exchange, for one job.
+template <class L>
+class CellPort {
+  using T = typename L::T;
+  static constexpr int kSent = L::kPass == Pass::kForward ? 1 : L::Cell::kGates;
+
+ public:
+  __device__ CellPort(const Launch& launch, uint32_t first_round, int steps, int row, int unit)
+      : launch_(launch),
+        ring_(launch.ring<T>()),
+        first_round_(first_round),
+        steps_(steps),
+        sums_(sums_area() + row * L::kSumPitch + unit),
+        row_(row),
+        k_(launch.rank() * kSent * kUnits + unit) {}
+
+  // Nobody would read the operand after the last step, and its slot belongs to the next job.
+  __device__ void send_operand(int step, int gate, const Packed<T, 2>& values) const {
+    if (step == steps_) return;
+    if constexpr (kIsScaled<T>) {
+      uint32_t largest = max(magnitude_bits(values[0]), magnitude_bits(values[1]));
+#pragma unroll
+      for (int lanes = 1; lanes < kUnits / 2; lanes *= 2) {
+        largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
+      }
+      const LineScale scale = scale_for(largest);
+      const float factor = scale.inverse_root();
+      const auto narrow =
+          Packed<float16, 2>::from([&](int i) { return values[i] * factor * factor; });
+      put(step, gate, narrow.words[0], __float_as_uint(scale.root()));
+    } else {
+      put(step, gate, values.words[0], 0);
+    }
+  }
+
+  __device__ void operand_sent(int step) const {
+    if (step > 0) meet(kSumsRead, launch_.threads());
+    if (step == steps_) return;
+#pragma unroll
+    for (int gate = 0; gate < kSent; ++gate) put(step + 2, gate, kEmpty, kEmpty);
+    fence_posts();
+  }
+
+  __device__ void await_sums(int) const { meet(kSumsWritten, launch_.threads()); }
+
+  // Adds the splits as a tree, always in the same order.
+  __device__ Packed<float, 2> read_sums(int, int panel) const {
+    using Pair = Packed<float, 2>;
+    const auto add = [](Pair a, Pair b) { return Pair::from([&](int i) { return a[i] + b[i]; }); };
+    const auto part = [&](int split) {
+      if (split >= launch_.geometry.splits) return Pair{};
+      return Pair::load(sums_ + split * launch_.schedule.rows * L::kSumPitch + panel * kUnits);
+    };
+    const auto four = [&](int i) {
+      return add(add(part(i), part(i + 1)), add(part(i + 2), part(i + 3)));
+    };
+    return add(four(0), four(4));
+  }
+
+ private:
+  __device__ void put(int step, int gate, uint32_t pair, uint32_t root) const {
+    std::byte* slot = ring_.slot(first_round_ + step);
+    const int k = k_ + gate * kUnits;
+    post(pair, slot + ring_.offset(row_, k));
+    if (kIsScaled<T> && k % kUnits == 0) post(root, slot + ring_.scale_offset(row_, k));
+  }
+
+  const Launch& launch_;
+  Ring<T> ring_;
+  uint32_t first_round_;
+  int steps_;
+  const float* sums_;
+  int row_, k_;
+};
+
+template <class Cells, class L>
+__global__ void __launch_bounds__(kThreads, 1)
+    wide_kernel(const __grid_constant__ typename Cells::Args args,
+                const __grid_constant__ Launch launch) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells ptxas that it is uniform.
+  if (warp < kMultiplierWarps) {
+    sm90::grow_registers<L::kBudget.registers>();
+    Multiplier<L>(launch, warp).run(args.problem, args.w_hh);
+  } else {
+    sm90::shrink_registers<256 - L::kBudget.registers>();
+    if (warp * kWarpSize >= launch.threads()) return;
+    const int row = (threadIdx.x - kMultiplierThreads) * 2 / kUnits,
+              unit = threadIdx.x * 2 % kUnits;
+    uint32_t round = 0;
+    launch.for_each_job([&](int layer, int first_row) {
+      const Place place = {layer, first_row + row, launch.rank() * kUnits + unit};
+      Cells::template run<L>(args, place,
+                             CellPort<L>(launch, round, args.problem.steps, row, unit));
+      round += args.problem.steps;
+    });
+  }
+}
+
+template <class Cells>
+Status launch_teams(typename Cells::Args args, const Schedule& schedule, void* rings,
+                    const Device& device, cudaStream_t stream) {
+  const Geometry g = geometry(args.problem, Cells::kPass, schedule.rows);
+  Launch launch = {schedule, g, rings,
+                   static_cast<int>(ceil_div(args.problem.batch, schedule.rows)),
+                   job_count(args.problem, schedule.rows)};
+  const size_t bytes = size_t{kRingSlots} * schedule.teams * g.slot_bytes;
+  JAXGPU_TRY(
+      cuda_status(cudaMemsetAsync(rings, kEmpty & 0xff, bytes, stream), "emptying the ring"));
+
+  return with_types<FastMath>(args.problem, [&](auto cell, auto element) {
+    using Cell = decltype(cell);
+    using T = decltype(element);
+    const auto kernel = g.budget.tiles == 1 ? wide_kernel<Cells, Layout<Cell, T, Cells::kPass, 1>>
+                                            : wide_kernel<Cells, Layout<Cell, T, Cells::kPass, 2>>;
+    JAXGPU_TRY(allow_shared_memory(kernel, device.shared_bytes));
+    void* arguments[] = {&args, &launch};
+    return cuda_status(cudaLaunchCooperativeKernel(kernel, schedule.teams * g.blocks, kThreads,
+                                                   arguments, g.shared_bytes(), stream),
+                       "launching the wide kernel");
+  });
+}
+
+}  // namespace
+
+Status run(const ForwardArgs& args, const Schedule& schedule, void* rings, const Device& device,
+           cudaStream_t stream) {
+  return launch_teams<ForwardCells>(args, schedule, rings, device, stream);
+}
+
+Status run(const BackwardArgs& args, const Schedule& schedule, void* rings, const Device& device,
+           cudaStream_t stream) {
+  return launch_teams<BackwardCells>(args, schedule, rings, device, stream);
+}
+
+}  // namespace jaxgpu::rnn::wide

@@ -1,0 +1,104 @@
+"""An LSTM with a projection, as a plain LSTM that the kernels can run.
+
+Its output is h = m @ w_hr, where m is what a plain LSTM would put out. So h @ w_hh equals
+m @ (w_hr @ w_hh): the loop can carry m, with one product a step, and h follows afterwards. A state
+that the caller gives is no m's projection. It joins the input instead, at the step that reads it.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpu import _precision
+from jaxgpu._gemm.api import matmul
+from jaxgpu._rnn import op, spec
+from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.primitive import Names
+
+_AXIS_OF_DIRECTIONS = {"w_ih": 2, "x": None, "lengths": None, "resets": None}  # Otherwise 1.
+
+
+def forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    """Takes and returns the canonical form, with one group."""
+
+    def direction(r: int) -> Arrays:
+        own = {}
+        for name, value in operands.items():
+            axis = _AXIS_OF_DIRECTIONS.get(name, 1)
+            own[name] = value if axis is None else lax.slice_in_dim(value, r, r + 1, axis=axis)
+        return _one_direction(own, dataclasses.replace(config, reverse=config.reverse or r == 1))
+
+    runs = [direction(r) for r in range(operands["w_hh"].shape[1])]
+    return {
+        name: jnp.concatenate([run[name] for run in runs], 3 if name == "y" else 1)
+        for name in results
+    }
+
+
+def _one_direction(given: Arrays, config: spec.Config) -> Arrays:
+    x, w_hr, w_hh = given["x"], given["w_hr"][0, 0], given["w_hh"][0, 0].astype(jnp.float32)
+    outputs, gates, hidden = w_hh.shape
+    steps = x.shape[1 if config.time_major else 2]
+    exact = config.precision if config.precision in _precision.ACCURATE_MODES else "highest"
+
+    def times(a: jax.Array, b: jax.Array, precision: str) -> jax.Array:
+        if a.dtype != b.dtype:  # Not the other way, or a master's gradient would be narrowed.
+            a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        return matmul(a, b, precision=precision, implementation=config.implementation)
+
+    plain = {name: v for name, v in given.items() if name not in ("w_hr", "initial_h", "reset_h")}
+    if steps == 1:  # No m is ever multiplied.
+        folded = jnp.zeros_like(w_hh, shape=(hidden, gates * hidden))
+    else:
+        folded = times(w_hr, w_hh.reshape(outputs, gates * hidden), exact)
+    plain["w_hh"] = folded.reshape(1, 1, hidden, gates, hidden)
+    if "initial_h" in given or "reset_h" in given:
+        plain["x"] = jnp.concatenate([x, _states_given(given, config).astype(x.dtype)], axis=-1)
+        plain["w_ih"] = jnp.concatenate(
+            [given["w_ih"].astype(jnp.float32), w_hh[None, :, None]], axis=1
+        )
+    ran = op.forward(plain, ("y", "final_h", "final_c"), config)
+
+    is_exact = x.dtype == jnp.float32 and exact == config.precision
+    y = times(ran["y"], w_hr, exact if is_exact else "tf32").astype(x.dtype)
+    if "lengths" in given:  # It is zero there already, but its cotangent may be NaN.
+        y = jnp.where(jnp.less(*_times_and_lengths(given, config))[..., None, None], y, 0)
+    h = times(ran["final_h"], w_hr, exact)
+    if "initial_h" in given:
+        h = jnp.where(_lengths(given, config)[:, None, :, None] > 0, h, given["initial_h"])
+    return ran | {"y": y, "final_h": h}
+
+
+def _lengths(given: Arrays, config: spec.Config) -> jax.Array:
+    """[1, B]"""
+    _, *tokens, _ = given["x"].shape
+    steps, rows = tokens if config.time_major else tokens[::-1]
+    full = jnp.full((1, rows), steps, jnp.int32)
+    return jnp.minimum(given["lengths"], full) if "lengths" in given else full
+
+
+def _times_and_lengths(given: Arrays, config: spec.Config) -> tuple[jax.Array, jax.Array]:
+    """Both broadcast to [...]."""
+    time_axis = 1 if config.time_major else 2
+    time = lax.broadcasted_iota(jnp.int32, given["x"].shape[:3], time_axis)
+    return time, jnp.expand_dims(_lengths(given, config), time_axis)
+
+
+def _states_given(given: Arrays, config: spec.Config) -> jax.Array:
+    """[..., P]: the h that a step starts from, where that is the caller's, and otherwise zero."""
+    time_axis = 1 if config.time_major else 2
+    time, lengths = _times_and_lengths(given, config)
+
+    def where(mask: jax.Array, name: str, otherwise: jax.Array | int) -> jax.Array:
+        state = jnp.expand_dims(given[name][:, 0], time_axis) if name in given else 0
+        return jnp.where(mask[..., None], state, otherwise)
+
+    states = where(time == (lengths - 1 if config.reverse else 0), "initial_h", 0)
+    if "resets" not in given:
+        return states
+    resets = given["resets"]
+    if config.reverse:  # The boundary at t lies before step t - 1.
+        resets = jnp.roll(resets, -1, time_axis) & (time + 1 < lengths)
+    return where(resets, "reset_h", states)
