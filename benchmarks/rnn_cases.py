@@ -86,6 +86,8 @@ def main() -> None:
     cases = [
         *map(with_masks, ("rl-policy", "hydrology", "rnnt")),
         beside_the_scan("rl-policy, `vmap` over 64 seeds", WORKLOADS["rl-policy"], seeds=64),
+        beside_the_scan("LSTM of 1024, T = 64, B = 512", Workload("lstm", 1, 64, 512, 1024, 1024)),
+        beside_the_scan("GRU of 2816, T = 64, B = 32", Workload("gru", 1, 64, 32, 2816, 2816)),
         *map(rollout, ("float16", "float32")),
     ]
 

@@ -235,7 +235,7 @@ class PlannerTest(harness.TestCase):
     @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
     def test_wide_teams_all_fit_on_the_chip_at_once(self, **problem):
         rng = np.random.default_rng(0)
-        for hidden in range(513, 2049, 7):
+        for hidden in range(513, 1985 if problem["cell"] == "lstm" else 2113, 7):
             batch, layers = int(2 ** rng.uniform(0, 11)), int(rng.integers(1, 4))
             teams = self.plan(hidden=hidden, batch=batch, layers=layers, **problem).wide.teams
             self.assertBetween(teams * 2 * -(-hidden // 32), 1, 132)

@@ -20,6 +20,7 @@ template <class Cell_, class T_, Pass kPass_, int kTiles>
 struct Layout {
   using Cell = Cell_;
   using T = T_;
+  using Ring = wide::Ring<kTiles>;
   static constexpr Pass kPass = kPass_;
   static constexpr int kThreadUnits = 2;
   static constexpr Budget kBudget = budget(kPass, Cell::kGates, sizeof(T), kTiles);
@@ -39,9 +40,9 @@ struct Launch {
   __device__ int rank() const { return blockIdx.x % geometry.blocks; }
   __device__ int threads() const { return kMultiplierThreads + schedule.rows * kUnits / 2; }
 
-  template <class T>
-  __device__ Ring<T> ring() const {
-    return {rings, team(), schedule.rows, geometry.slot_bytes};
+  template <class L>
+  __device__ typename L::Ring ring() const {
+    return {rings, team(), schedule.rows, geometry};
   }
 
   // Calls visit(layer, first row) for each of the team's jobs. They are neighbours, so that they
@@ -77,7 +78,7 @@ class Multiplier {
   __device__ Multiplier(const Launch& launch, int warp)
       : launch_(launch),
         g_(launch.geometry),
-        ring_(launch.ring<T>()),
+        ring_(launch.ring<L>()),
         weights_(g_, reinterpret_cast<uint32_t*>(shared),
                  shared + Geometry::kScaleBytes + g_.sum_bytes),
         split_(warp % g_.splits),
@@ -100,13 +101,12 @@ class Multiplier {
 
  private:
   __device__ void multiply(uint32_t round) const {
-    const std::byte* operand =
-        ring_.slot(round) + ring_.offset(first_row_ + lane_group(), 8 * lane_chunk());
+    const std::byte* slot = ring_.slot(round);
     Sums sums = {};
-    add_batch<true>(operand, split_, sums);
+    add_batch<true>(slot, split_, sums);
 #pragma unroll 1
     for (int slab = split_ + kBatch * g_.splits; slab < g_.slabs; slab += kBatch * g_.splits) {
-      add_batch<false>(operand, slab, sums);
+      add_batch<false>(slot, slab, sums);
     }
     store(sums);
     meet(kSumsWritten, launch_.threads());
@@ -115,28 +115,26 @@ class Multiplier {
 
   // Waits for the operand of this warp's next slabs, and multiplies it.
   template <bool kFirst>
-  __device__ __forceinline__ void add_batch(const std::byte* operand, int first_slab,
+  __device__ __forceinline__ void add_batch(const std::byte* slot, int first_slab,
                                             Sums& sums) const {
     const auto slab = [&](int i) { return first_slab + i * g_.splits; };
-    const int k = 8 * lane_chunk();
-    const int to_scale = ring_.scale_offset(lane_group(), k) - ring_.offset(lane_group(), k);
-    Parcel<T> parcels[kBatch][kTiles] = {};
+    const int row = first_row_ + lane_group(), k = 8 * lane_chunk();
+    const std::byte *values = slot + ring_.offset(row, k),
+                    *scales = slot + ring_.scale_offset(row, k);
+    Parcel<T, kTiles> parcels[kBatch] = {};
     const auto poll = [&](auto is_wanted) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        parcels[i].poll(is_wanted(i), values + slab(i) * ring_.slab_bytes(),
+                        scales + slab(i) * ring_.slab_scale_bytes());
+      }
       bool missing = false;
 #pragma unroll
-      for (int i = 0; i < kBatch * kTiles; ++i) {
-        Parcel<T>& parcel = parcels[i / kTiles][i % kTiles];
-        const int offset = slab(i / kTiles) * ring_.slab_bytes() + i % kTiles * Ring<T>::kTileBytes;
-        parcel.poll(is_wanted(slab(i / kTiles), parcel), operand + offset, to_scale);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch * kTiles; ++i)
-        missing |= parcels[i / kTiles][i % kTiles].is_missing();
+      for (const auto& parcel : parcels) missing |= parcel.is_missing();
       return __any_sync(~0u, missing);
     };
-    bool missing = poll([&](int slab, const Parcel<T>&) { return slab < g_.slabs; });
-    while (missing)
-      missing = poll([](int, const Parcel<T>& parcel) { return parcel.is_missing(); });
+    bool missing = poll([&](int i) { return slab(i) < g_.slabs; });
+    while (missing) missing = poll([&](int i) { return parcels[i].is_missing(); });
     if constexpr (kIsScaled<T>) share_scale<kFirst>(parcels, sums);
 
 #pragma unroll
@@ -158,13 +156,13 @@ class Multiplier {
 
   // Brings each row's parcels, and its sums so far, to the largest scale among them.
   template <bool kFirst>
-  __device__ static void share_scale(Parcel<T> (&parcels)[kBatch][kTiles], Sums& sums) {
+  __device__ static void share_scale(Parcel<T, kTiles> (&parcels)[kBatch], Sums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const uint32_t before = sums.roots[tile];
       uint32_t& root = sums.roots[tile];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) root = max(root, parcels[i][tile].root);
+      for (int i = 0; i < kBatch; ++i) root = max(root, parcels[i].roots[tile]);
       root = max(root, __shfl_xor_sync(~0u, root, 2));  // Lanes 2i and 2i + 1 have the same.
 
       // Roots are powers of two, so subtracting their bits divides them.
@@ -175,9 +173,9 @@ class Multiplier {
       };
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const __half2 both = __float2half2_rn(factor(parcels[i][tile].root));
+        const __half2 both = __float2half2_rn(factor(parcels[i].roots[tile]));
 #pragma unroll
-        for (uint32_t& word : parcels[i][tile].values.words) {
+        for (uint32_t& word : parcels[i].values[tile].words) {
           word = bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(word), both));
         }
       }
@@ -219,7 +217,7 @@ class Multiplier {
 
   const Launch& launch_;
   const Geometry& g_;
-  Ring<T> ring_;
+  typename L::Ring ring_;
   Weights<L> weights_;
   int split_, first_row_;
 };
@@ -233,7 +231,7 @@ class CellPort {
  public:
   __device__ CellPort(const Launch& launch, uint32_t first_round, int steps, int row, int unit)
       : launch_(launch),
-        ring_(launch.ring<T>()),
+        ring_(launch.ring<L>()),
         first_round_(first_round),
         steps_(steps),
         sums_(sums_area() + row * L::kSumPitch + unit),
@@ -292,7 +290,7 @@ class CellPort {
   }
 
   const Launch& launch_;
-  Ring<T> ring_;
+  typename L::Ring ring_;
   uint32_t first_round_;
   int steps_;
   const float* sums_;

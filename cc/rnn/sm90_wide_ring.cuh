@@ -32,26 +32,30 @@ __device__ __forceinline__ LineScale scale_for(uint32_t largest) {
   return {ExponentRange::of(__uint_as_float(largest)), true};
 }
 
-// A slot is [slab][tile of 8 rows]. A tile is [row][64 bytes], so that a warp's load is one dense
-// run, and then for float32 [row][2] scales: the root of the factor that 16 values were divided by.
-template <class T>
+// A slot is [slab][row][64 bytes]. For float32, scales follow: for each block's 16 values of a row,
+// the root of the factor that they were divided by. Polling costs by the cache line, so whatever a
+// warp loads at once is one dense run, and the scales are [slab][16 rows][row of 8][block][tile].
+template <int kTiles>
 class Ring {
  public:
-  static constexpr int kTileBytes = kTileRows * slab_row_bytes(sizeof(T));
-
-  __device__ Ring(void* rings, int team, int rows, int slot_bytes)
-      : slots_(static_cast<std::byte*>(rings) + team * kRingSlots * slot_bytes),
-        slab_bytes_(rows / kTileRows * kTileBytes),
-        slot_bytes_(slot_bytes) {}
-
-  __device__ int slab_bytes() const { return slab_bytes_; }
+  __device__ Ring(void* rings, int team, int rows, const Geometry& g)
+      : slots_(static_cast<std::byte*>(rings) + team * kRingSlots * g.slot_bytes),
+        rows_(rows),
+        slabs_(g.slabs),
+        slot_bytes_(g.slot_bytes) {}
 
   __device__ int offset(uint32_t row, uint32_t k) const {
-    return tile_offset(row, k) + row % kTileRows * kSlabBytes + k % kSlabDepth * 2;
+    return (k / kSlabDepth * rows_ + row) * kSlabBytes + k % kSlabDepth * 2;
   }
+
   __device__ int scale_offset(uint32_t row, uint32_t k) const {
-    return tile_offset(row, k) + kTileRows * kSlabBytes + row % kTileRows * 8 + k / kUnits % 2 * 4;
+    const int set = row / (kTiles * kTileRows) * kTiles * kTileRows;
+    const int within = (row % kTileRows * 2 + k / kUnits % 2) * kTiles + row / kTileRows % kTiles;
+    return slabs_ * rows_ * kSlabBytes + ((k / kSlabDepth * rows_ + set) * 2 + within) * 4;
   }
+
+  __device__ int slab_bytes() const { return rows_ * kSlabBytes; }
+  __device__ int slab_scale_bytes() const { return rows_ * 8; }
 
   // Rounds count on from one job to the next.
   __device__ std::byte* slot(uint32_t round) const {
@@ -59,12 +63,8 @@ class Ring {
   }
 
  private:
-  __device__ int tile_offset(uint32_t row, uint32_t k) const {
-    return k / kSlabDepth * slab_bytes_ + row / kTileRows * kTileBytes;
-  }
-
   std::byte* slots_;
-  int slab_bytes_, slot_bytes_;
+  int rows_, slabs_, slot_bytes_;
 };
 
 // These go to L2, where every block sees the same. Each word arrives whole.
@@ -76,11 +76,19 @@ __device__ __forceinline__ void post(uint32_t word, void* to) {
 // This thread's posts so far become visible before any of its later ones.
 __device__ __forceinline__ void fence_posts() { asm volatile("fence.release.gpu;" ::: "memory"); }
 
-__device__ __forceinline__ void poll_if(bool condition, uint32_t& word, const void* from) {
+__device__ __forceinline__ void poll_if(bool condition, uint32_t (&w)[1], const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.relaxed.gpu.global.b32 %0, [%2]; }"
-               : "+r"(word)
+               : "+r"(w[0])
                : "r"(int{condition}), "l"(from)
                : "memory");
+}
+
+__device__ __forceinline__ void poll_if(bool condition, uint32_t (&w)[2], const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.v2.b32 {%0,%1}, [%3]; }"
+      : "+r"(w[0]), "+r"(w[1])
+      : "r"(int{condition}), "l"(from)
+      : "memory");
 }
 
 __device__ __forceinline__ void poll_if(bool condition, uint32_t (&w)[4], const void* from) {
@@ -91,20 +99,29 @@ __device__ __forceinline__ void poll_if(bool condition, uint32_t (&w)[4], const 
       : "memory");
 }
 
-// A lane's eight values of one row of a slab.
-template <class T>
+// A lane's part of one slab: eight values from one row of each tile.
+template <class T, int kTiles>
 struct Parcel {
-  Chunk<Narrow<T>> values;
-  uint32_t root;
+  Chunk<Narrow<T>> values[kTiles];
+  uint32_t roots[kTiles];
 
   __device__ bool is_missing() const {
-    const uint32_t* w = values.words;
-    return max(max(max(w[0], w[1]), max(w[2], w[3])), kIsScaled<T> ? root : 0) == kEmpty;
+    uint32_t most = 0;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const uint32_t* w = values[tile].words;
+      most = max(most, max(max(w[0], w[1]), max(w[2], w[3])));
+      if constexpr (kIsScaled<T>) most = max(most, roots[tile]);
+    }
+    return most == kEmpty;
   }
 
-  __device__ void poll(bool condition, const std::byte* from, int to_scale) {
-    poll_if(condition, values.words, from);
-    if constexpr (kIsScaled<T>) poll_if(condition, root, from + to_scale);
+  __device__ void poll(bool condition, const std::byte* from, const std::byte* scales) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      poll_if(condition, values[tile].words, from + tile * kTileRows * kSlabBytes);
+    }
+    if constexpr (kIsScaled<T>) poll_if(condition, roots, scales);
   }
 };
 

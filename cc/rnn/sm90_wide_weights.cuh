@@ -25,12 +25,12 @@ struct Piece {
 
   // Adds to each tile's sums. The halves go to different chains, if there are two.
   template <int kTiles, int kChains>
-  __device__ void multiply(const Parcel<T> (&operand)[kTiles],
+  __device__ void multiply(const Parcel<T, kTiles>& operand,
                            float (&sums)[kTiles][kChains][4]) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int half = i / kTiles, tile = i % kTiles;
-      const uint32_t* b = operand[tile].values.words + 2 * half;
+      const uint32_t* b = operand.values[tile].words + 2 * half;
       mma<Narrow<T>>(sums[tile][half % kChains], halves[half].words, b[0], b[1]);
     }
   }
