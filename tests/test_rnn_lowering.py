@@ -252,6 +252,11 @@ class PlannerTest(harness.TestCase):
         problems = rnn_tilings.problems(loader.extension().Device(*harness.H100))
         self.assertEqual([bool(p) for p in problems], [True] * loader.extension().RNN_TILINGS)
 
+    def test_a_single_step_is_one_stepwise_launch(self):
+        for hidden in 128, 1024:
+            plan = self.plan(steps=1, hidden=hidden)
+            self.assertEqual((plan.resident, plan.wide), (None, None))
+
     def test_limits_are_obeyed(self):
         self.assertIsNone(self.plan(portable=True).resident)
         self.assertFalse(self.plan(tensor_cores=False).tensor_cores)

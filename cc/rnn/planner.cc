@@ -108,6 +108,8 @@ Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device
   Plan best = {{}, {}, Arithmetic::kTensorCore};
   if (limits.portable || !device.is_hopper() || problem.steps == 0) return best;
 
+  // A single step reads each weight once, so nothing is gained by first bringing them on chip.
+  if (problem.steps == 1 && pass == Pass::kForward) return best;
   best.resident = cheapest(resident_schedules(problem, pass, device), problem, pass, device);
   // Loading the wide kernel's weights costs about as much as a few launches of the stepwise one.
   if (!best.resident && limits.has_ring && problem.steps >= 4) {

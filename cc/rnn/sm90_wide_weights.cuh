@@ -110,13 +110,16 @@ class Weights {
   }
 
   // Of the factor that the lane's m-th row of a panel was divided by.
-  __device__ float root(int panel, int m) const { return scale(panel, m).root(); }
+  __device__ float root(int panel, int m) const {
+    return roots()[panel * kUnits + 2 * lane_group() + m];
+  }
 
  private:
   __device__ auto& stored(int slab, int panel, int half) const {
     return area_[(((slab - kHeld * g_.splits) * kPanels + panel) * 2 + half) * kWarpSize];
   }
 
+  __device__ float* roots() const { return reinterpret_cast<float*>(largest_ + kPanels * kUnits); }
   __device__ uint32_t& largest(int panel, int m) const {
     return largest_[panel * kUnits + 2 * lane_group() + m];
   }
@@ -125,7 +128,7 @@ class Weights {
     return kIsScaled<T> ? scale(panel, m).inverse_root() : 1.f;
   }
 
-  // Finds the bits of the largest magnitude in each row.
+  // Finds the bits of the largest magnitude in each row, and the root of its scale.
   __device__ void survey(const T* w_hh, int pitch, int rank) const {
     if (threadIdx.x < kPanels * kUnits) largest_[threadIdx.x] = 0;
     meet(kWeightsLoaded, kThreads);
@@ -145,6 +148,8 @@ class Weights {
 #pragma unroll
     for (int i = 0; i < 2 * kPanels; ++i) atomicMax(&largest(i / 2, i % 2), found[i / 2][i % 2]);
     meet(kWeightsLoaded, kThreads);
+    if (threadIdx.x < kPanels * kUnits)
+      roots()[threadIdx.x] = scale_for(largest_[threadIdx.x]).root();
   }
 
   const Geometry& g_;

@@ -108,9 +108,9 @@ class BlockProduct {
   static constexpr int kPitch = kPanels * kPanelSize + 4;
 
  public:
-  // Collective. `operand` is the block's first row, and `row_pitch` the distance to the next.
-  __device__ void compute(const Problem& problem, const void* w_hh, Place corner, const T* operand,
-                          int64_t row_pitch) {
+  // Collective. `operand(row, k)` is a chunk of one of the block's rows.
+  template <class Operand>
+  __device__ void compute(const Problem& problem, const void* w_hh, Place corner, Operand operand) {
     const int warp = threadIdx.x / kWarpSize, panel = warp % kPanels, split = warp / kPanels;
     if (split < kSplits) {
       const int pitch = Cell::kGates * problem.pitch;
@@ -130,7 +130,7 @@ class BlockProduct {
                                                         k < depth && unit < problem.pitch);
         product.add(slab, [&](int row) {
           Chunk<T> chunk = {};
-          if (k < depth && row < rows) chunk = Chunk<T>::load(operand + row * row_pitch + k);
+          if (k < depth && row < rows) chunk = operand(row, k);
           return chunk;
         });
       }
@@ -154,8 +154,32 @@ class BlockProduct {
   alignas(16) float sums_[kSplits][kRows][kPitch];
 };
 
-// Round 0 sets up the state; round r > 0 takes step r - 1. Each leaves h for the next.
-template <class Cell, class T, template <class> class Product>
+// Rows of T that lie `pitch` apart.
+template <class T>
+__device__ auto stored_rows(const T* first, int64_t pitch) {
+  return [=](int row, int k) { return Chunk<T>::load(first + row * pitch + k); };
+}
+
+// Collective. The h that the first step starts from, read where the caller has it.
+template <class T>
+__device__ auto starting_rows(const ForwardArgs& args, Place corner) {
+  __shared__ const float* rows[kRows];  // Null for zero.
+  if (threadIdx.x < kRows) {
+    const Place place = {corner.layer, corner.row + threadIdx.x, 0};
+    const Cursor cursor(args.problem, args.masks, place, Pass::kForward, 0);
+    const float* h = cursor.reset_before(0) ? args.reset_state.h : args.initial.h;
+    rows[threadIdx.x] = h ? h + cursor.state_offset() : nullptr;
+  }
+  __syncthreads();
+  return [](int row, int k) {
+    Packed<float, kChunkSize<T>> h = {};
+    load_if(rows[row] != nullptr, h, rows[row] + k);
+    return Chunk<T>::from([&](int i) { return h[i]; });
+  };
+}
+
+// Round r takes step r if there is one, and leaves h for the next. So a single step is one launch.
+template <class Cell, class T, template <class> class Product, bool kFirst>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     forward_round(const __grid_constant__ ForwardArgs args, const T* h_in, T* h_out, int round) {
   __shared__ BlockProduct<Cell, T, Product, Pass::kForward> product;
@@ -163,20 +187,23 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const Problem& problem = args.problem;
   const Place corner = block_corner(problem), place = thread_place(corner);
 
-  Strand strand(args, place, max(round - 1, 0));
-  if (round == 0) {
+  Strand strand(args, place, round);
+  typename Strand::Inputs inputs = {};
+  strand.fetch(inputs, 0);
+  if constexpr (kFirst) {
     strand.start();
+    if (problem.steps == 0) return strand.store_state();
+    product.compute(problem, args.w_hh, corner, starting_rows<T>(args, corner));
   } else {
-    typename Strand::Inputs inputs = {};
-    strand.fetch(inputs, 0);
     strand.resume();
     const int64_t first_row = corner.layer * int64_t{problem.batch} + corner.row;
-    product.compute(problem, args.w_hh, corner, h_in + first_row * problem.pitch, problem.pitch);
-    strand.begin(inputs);
-    product.read([&](int gate, const auto& sums) { strand.add_recurrent(gate, sums); });
-    strand.step();
-    strand.finish();
+    product.compute(problem, args.w_hh, corner,
+                    stored_rows(h_in + first_row * problem.pitch, problem.pitch));
   }
+  strand.begin(inputs);
+  product.read([&](int gate, const auto& sums) { strand.add_recurrent(gate, sums); });
+  strand.step();
+  strand.finish();
   strand.store_state();
   if (strand.cursor().inside()) {
     strand.h().store(h_out + strand.cursor().state_offset() + place.unit);
@@ -204,7 +231,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const int64_t row_pitch = int64_t{problem.time_major ? 1 : problem.steps} * problem.directions *
                               Cell::kGates * problem.pitch;
     product.compute(problem, args.w_hh, corner,
-                    last.track<const T>(d_recurrent, Cell::kGates, 0).at(), row_pitch);
+                    stored_rows(last.track<const T>(d_recurrent, Cell::kGates, 0).at(), row_pitch));
     product.read([&](int, const auto& sums) { strand.add_recurrent(sums); });
     strand.close_step();
   }
@@ -220,9 +247,11 @@ template <class Math, template <class> class Product>
 Status run_rounds(const ForwardArgs& args, const StepwiseScratch& scratch, cudaStream_t stream) {
   return with_types<Math>(args.problem, [&](auto cell, auto element) {
     using T = decltype(element);
-    for (int round = 0; round <= args.problem.steps; ++round) {
-      JAXGPU_TRY(launch(forward_round<decltype(cell), T, Product>, grid_for(args.problem), stream,
-                        args, static_cast<const T*>(scratch.h[1 - round % 2]),
+    for (int round = 0; round < std::max(args.problem.steps, 1); ++round) {
+      const auto kernel = round == 0 ? forward_round<decltype(cell), T, Product, true>
+                                     : forward_round<decltype(cell), T, Product, false>;
+      JAXGPU_TRY(launch(kernel, grid_for(args.problem), stream, args,
+                        static_cast<const T*>(scratch.h[1 - round % 2]),
                         static_cast<T*>(scratch.h[round % 2]), round));
     }
     return Status{};

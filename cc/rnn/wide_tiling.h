@@ -74,7 +74,7 @@ struct Geometry {
   int sum_bytes, weight_bytes;
   int slot_bytes;  // Of one team's operand.
 
-  static constexpr int kScaleBytes = 4 * kUnits * 4;
+  static constexpr int kScaleBytes = 4 * kUnits * 8;  // Two words for each m.
   constexpr int shared_bytes() const { return kScaleBytes + sum_bytes + weight_bytes; }
 };
 
