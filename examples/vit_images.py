@@ -65,7 +65,8 @@ def read_all(
 def read(path: Path, steps: Preprocessing) -> np.ndarray:
     """uint8 [H, W, 3]: the first frame, upright, resized and cropped."""
     try:
-        with Image.open(path) as image:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
+        with open(path, "rb") as file, Image.open(file) as image:
             ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(_resize_and_crop(_rgb(image), steps))
     except UnidentifiedImageError:

@@ -286,6 +286,13 @@ class ImageTest(FolderTestCase):
             self.read(stored, name, exif=exif, **options.get(name, {})), PICTURE, 0.02
         )
 
+    @parameterized.parameters("L", "RGBA", "CMYK")
+    def test_rotated_tiff_that_pillow_could_map(self, mode):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = 6
+        stored = Image.fromarray(np.rot90(GREY)).convert(mode)
+        self.assert_equal(self.read(stored, "a.tif", exif=exif), np.dstack([GREY] * 3))
+
     def test_sliver_is_not_enlarged_whole(self):
         stripe = np.zeros((1, 200_000), np.uint8)
         stripe[:, 99_990:100_010] = 200
