@@ -30,6 +30,8 @@ def flag(op: str, name: str, value: object) -> bool:
 def size(op: str, name: str, value: object, least: int) -> int:
     if jax.export.is_symbolic_dim(cast(int, value)):
         return cast(int, value)
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        value = value.item() if value.ndim == 0 else value  # Such as lengths.sum().
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(
             f"{op}: {name} must be an integer of at least {least}, got {value!r}."

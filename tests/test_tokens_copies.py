@@ -106,6 +106,14 @@ class PaddingTest(TestCase):
         padded = jaxgpu.restore_padding(short, [2, 0, 3], 3, **options)
         self.assert_equal(padded[..., 0], [[1, 2, 0], [0, 0, 0], [3, 0, 0]])
 
+    def test_total_may_be_a_concrete_array(self):
+        lengths = jax.numpy.array([2, 1])
+        x = np.float32([[[1], [2]], [[3], [4]]])
+        packed = jaxgpu.remove_padding(
+            x, lengths, lengths.sum(), implementation=self.implementation
+        )
+        self.assert_equal(packed.T, [[1, 2, 3]])
+
     @parameterized.product(width=(1, 3, 768), total=(7, 12, 40))
     def test_tokens_are_dropped_and_spare_rows_zero(self, width, total):
         self.check([0, 5, 0, 0, 3, 4, 0], 5, total, width)
