@@ -49,7 +49,8 @@ add_library(kernels STATIC
   cc/common/device.cu
   cc/gemm/fma.cu cc/gemm/pack.cu cc/gemm/pack_images.cu cc/gemm/pipeline.cc cc/gemm/planner.cc
   cc/gemm/repair.cu cc/gemm/sm80_mma.cu cc/gemm/sum_of_splits.cu
-  cc/rnn/planner.cc cc/rnn/stepwise.cu
+  cc/rnn/planner.cc cc/rnn/stepwise_fma.cu cc/rnn/stepwise_mma_backward.cu
+  cc/rnn/stepwise_mma_forward.cu cc/rnn/tiny.cu
   cc/tokens/gather.cu cc/tokens/layer_norm_backward.cu cc/tokens/layer_norm_forward.cu)
 set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "75-real;80-real;90")
 target_link_libraries(kernels PUBLIC hopper)

@@ -52,10 +52,9 @@ def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -
     outputs = {name: program(*arguments)[0] for name, program in programs.items()}
     times = {name: timing.microseconds(program, *arguments) for name, program in programs.items()}
     if cudnn:
-        import torch
-
-        replay, y = contenders.cudnn_program(WORKLOADS[name], data(name, dtype), mode == "train")
-        times["cudnn"] = timing.by_the_clock(replay, lambda _: torch.cuda.synchronize())
+        times["cudnn"], (y, _) = contenders.time_cudnn(
+            WORKLOADS[name], data(name, dtype), mode == "train"
+        )
         outputs["cudnn"] = y.cpu()
 
     ours = np.asarray(outputs.pop("jaxgpu"), np.float64)

@@ -38,11 +38,12 @@ def beside_the_scan(name: str, workload: Workload, seeds: int | None = None) -> 
     return Case(name, "the scan", *programs, data)
 
 
-def with_masks(name: str) -> Case:
-    """Training in float16. Every row has its full length, so that no work can be skipped."""
+def with_masks(name: str, halved: bool = False) -> Case:
+    """Training in float16. Unless they are halved, lengths are full and no work can be skipped."""
     workload = WORKLOADS[name]
     resets = np.random.default_rng(0).random((workload.steps, workload.batch)) < 0.02
-    masks = {"lengths": np.full(workload.batch, workload.steps, np.int32), "resets": resets}
+    lengths = np.full(workload.batch, workload.steps // (1 + halved), np.int32)
+    masks = {"lengths": lengths, "resets": resets}
 
     def train(masked: bool, x: jax.Array, weights: Any, d_y: jax.Array, masks: Any) -> Any:
         layer = functools.partial(contenders.jaxgpu_layer, **masks if masked else {})
@@ -50,7 +51,16 @@ def with_masks(name: str) -> Case:
 
     programs = (functools.partial(train, masked) for masked in (True, False))
     arguments = *workload.data("float16"), masks
-    return Case(f"{name}, lengths and resets", "no masks", *programs, arguments)
+    title = f"{name}, {'lengths of T / 2' if halved else 'lengths and resets'}"
+    return Case(title, "no masks", *programs, arguments)
+
+
+def ten_times_as_long(name: str, workload: Workload) -> Case:
+    """Training in float16. If time is linear in T, the speed-up is a tenth."""
+    program = contenders.jax_program(contenders.jaxgpu_layer, workload.cell, train=True)
+    both = [workload._replace(steps=n * workload.steps).data("float16") for n in (10, 1)]
+    programs = (lambda *both, i=i: program(*both[i]) for i in range(2))
+    return Case(f"{name}, T = {10 * workload.steps}", f"T = {workload.steps}", *programs, both)
 
 
 def rollout(dtype: str) -> Case:
@@ -85,6 +95,9 @@ def main() -> None:
 
     cases = [
         *map(with_masks, ("rl-policy", "hydrology", "rnnt")),
+        with_masks("hydrology", halved=True),
+        ten_times_as_long("amp-model", WORKLOADS["amp-model"]._replace(steps=20_000)),
+        ten_times_as_long("rl-policy", WORKLOADS["rl-policy"]),
         beside_the_scan("rl-policy, `vmap` over 64 seeds", WORKLOADS["rl-policy"], seeds=64),
         beside_the_scan("LSTM of 1024, T = 64, B = 512", Workload("lstm", 1, 64, 512, 1024, 1024)),
         beside_the_scan("GRU of 2816, T = 64, B = 32", Workload("gru", 1, 64, 32, 2816, 2816)),
@@ -100,11 +113,16 @@ def main() -> None:
         ]
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; microseconds\n")
-    print("| case | beside | jaxgpu | that | speed-up |\n| --- | --- | ---: | ---: | ---: |")
+    print(
+        "| case | beside | jaxgpu | that | speed-up | MB | that's MB |\n| --- | --- |"
+        + " ---: |" * 5
+    )
     for case, pair in zip(cases, jobs, strict=True):
         arguments = jax.device_put(case.arguments)
         ours, theirs = (timing.microseconds(job.result(), *arguments) for job in pair)
-        print(f"| {case.name} | {case.peer} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} |")
+        cells = [case.name, case.peer, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}"]
+        cells += [f"{timing.peak_bytes(job.result()) / 1e6:.0f}" for job in pair]
+        print("| " + " | ".join(cells) + " |", flush=True)
         if options.profile:
             timing.print_profile(pair[0].result(), *arguments)
 

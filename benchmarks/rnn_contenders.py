@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgpu
+from jaxgpu._timing import by_the_clock
 
 GATES = {"lstm": 4, "gru": 3, "relu": 1}
 
@@ -41,12 +42,12 @@ class Workload(NamedTuple):
 
 
 def jaxgpu_layer(
-    cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights], **masks: Any
+    cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights], **options: Any
 ) -> jax.Array:
     given = weights if len(weights) == 2 else weights[0]
     if cell == "relu":
-        return jaxgpu.elman(x, given, activation="relu", time_major=True, **masks)[0]
-    return getattr(jaxgpu, cell)(x, given, time_major=True, **masks)[0]
+        return jaxgpu.elman(x, given, activation="relu", time_major=True, **options)[0]
+    return getattr(jaxgpu, cell)(x, given, time_major=True, **options)[0]
 
 
 def scan_layer(cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights]) -> jax.Array:
@@ -91,12 +92,11 @@ def jax_program(layer: Callable[..., jax.Array], cell: str, train: bool) -> Any:
     return jax.jit(program)
 
 
-def cudnn_program(workload: Workload, data: Any, train: bool) -> tuple[Callable[[], Any], Any]:
-    """A call that replays the layer as a CUDA graph, and the y that it fills."""
+def cudnn_call(workload: Workload, data: Any, train: bool) -> Callable[[], Any]:
+    """A call that returns y, and in training the gradients of x and of PyTorch's parameters."""
     import torch
 
-    torch.backends.cudnn.allow_tf32 = True
-    x, d_y = (torch.from_numpy(a).cuda() for a in (data[0], data[2]))
+    x, d_y = (torch.as_tensor(a, device="cuda").detach() for a in (data[0], data[2]))
     kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "relu": torch.nn.RNN}[workload.cell]
     layer = kind(
         workload.inputs,
@@ -108,7 +108,7 @@ def cudnn_program(workload: Workload, data: Any, train: bool) -> tuple[Callable[
     ).train(train)
     with torch.no_grad():
         for parameter, value in zip(layer.parameters(), jax.tree.leaves(data[1]), strict=True):
-            parameter.copy_(torch.from_numpy(value.T))
+            parameter.copy_(torch.as_tensor(value, device="cuda").t())
     layer.flatten_parameters()
     x.requires_grad_(train)
 
@@ -117,6 +117,17 @@ def cudnn_program(workload: Workload, data: Any, train: bool) -> tuple[Callable[
             y = layer(x)[0]
         return y.detach(), train and torch.autograd.grad(y, [x, *layer.parameters()], d_y)
 
+    return call
+
+
+def time_cudnn(
+    workload: Workload, data: Any, train: bool, tf32: bool = True, **clock: Any
+) -> tuple[float, Any]:
+    """The microseconds of that call, replayed as a CUDA graph, and its results."""
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = tf32
+    call = cudnn_call(workload, data, train)
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # Capture needs a warm-up, off the default stream.
@@ -125,9 +136,4 @@ def cudnn_program(workload: Workload, data: Any, train: bool) -> tuple[Callable[
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         results = call()
-
-    def replay() -> Any:
-        graph.replay()
-        return call, results  # The graph points into their tensors, so they must stay alive.
-
-    return replay, results[0]
+    return by_the_clock(graph.replay, lambda _: torch.cuda.synchronize(), **clock), results

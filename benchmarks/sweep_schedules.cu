@@ -1,7 +1,8 @@
-// Times every schedule of the resident or the wide kernel beside the planner's estimate, and checks
-// each against the FMA kernel. The constants in the planner's cost model are fitted to this output.
+// Times every promising way to run a recurrence beside the planner's estimate, and checks each
+// against the FMA kernel. The constants in the planner's cost model are fitted to this output.
 //
-// Reads lines of "cell dtype T B H directions" (say "lstm f16 256 32 256 1"), and writes CSV.
+// Reads lines of "cell type T B H directions" (say "lstm f16 256 32 256 1"), and writes CSV. The
+// type is f16, f32, or x3 for float32 in split arithmetic.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -11,7 +12,6 @@
 
 #include "common/packed.cuh"
 #include "rnn/planner.h"
-#include "rnn/sm90_wide.h"
 #include "sweep.cuh"
 
 namespace jaxgpu::rnn {
@@ -20,15 +20,15 @@ namespace {
 template <class T>
 class Sweep : Bench {
  public:
-  Sweep(const Problem& problem, const Device& device, std::string label)
-      : problem_(problem), device_(device), label_(std::move(label)) {}
+  Sweep(const Problem& problem, Limits limits, const Device& device, std::string label)
+      : problem_(problem), limits_(limits), device_(device), label_(std::move(label)) {}
 
   Status run() {
     const int64_t gates = gate_count(problem_.cell), hidden = problem_.pitch;
     const int64_t states = problem_.layers() * problem_.batch * hidden;
     const int64_t cells = states * problem_.steps;
 
-    T *projection, *w_hh, *y, *pre, *h_before, *d_projection, *d_recurrent, *scratch;
+    T *projection, *w_hh, *y, *pre, *h_before, *d_projection, *d_recurrent;
     float *c_before, *h, *c;
     JAXGPU_TRY(allocate(gates * cells, 1, &projection, &d_projection, &d_recurrent, &want_));
     JAXGPU_TRY(allocate(problem_.layers() * gates * hidden * hidden, 1 / std::sqrt(hidden), &w_hh));
@@ -36,63 +36,69 @@ class Sweep : Bench {
     JAXGPU_TRY(allocate(4 * cells, 1, &pre));
     JAXGPU_TRY(allocate(cells, 1, &c_before));
     JAXGPU_TRY(allocate(states, 1, &h, &c));
-    JAXGPU_TRY(allocate(2 * states, 1, &scratch));
-    JAXGPU_TRY(allocate(wide::ring_bytes(problem_, Pass::kBackward) / sizeof(T) + 1, 1, &rings_));
+    const int64_t ring = wide::ring_bytes(problem_, Pass::kBackward) / sizeof(T);
+    JAXGPU_TRY(allocate(std::max(2 * states, ring), 1, &scratch_));
 
     ForwardArgs forward = {problem_, projection, w_hh};
     forward.y = y;
     forward.final = {h, c};
-    JAXGPU_TRY(run_stepwise(forward, {problem_, scratch}, Arithmetic::kFma, nullptr));
-    JAXGPU_TRY(sweep("inference", forward, Pass::kForward, y, cells));
+    JAXGPU_TRY(stepwise::run_by_fma(forward, scratch_, device_, nullptr));
+    JAXGPU_TRY(sweep("inference", forward, y, cells));
     forward.residuals = {pre, h_before, c_before};
-    JAXGPU_TRY(sweep("forward", forward, Pass::kForward, y, cells));
+    JAXGPU_TRY(sweep("forward", forward, y, cells));
 
     BackwardArgs backward = {problem_, w_hh, {}, {pre, h_before, c_before}, y};
     backward.d_projection = d_projection;
     backward.d_recurrent = d_recurrent;
     backward.d_initial = {h, c};
-    JAXGPU_TRY(run_stepwise(backward, Arithmetic::kFma, nullptr));
-    return sweep("backward", backward, Pass::kBackward, d_projection, gates * cells);
+    JAXGPU_TRY(stepwise::run_by_fma(backward, scratch_, device_, nullptr));
+    return sweep("backward", backward, d_projection, gates * cells);
   }
 
  private:
   // `result` holds the right answer on entry.
   template <class Args>
-  Status sweep(const char* name, const Args& args, Pass pass, T* result, int64_t size) {
+  Status sweep(const char* name, const Args& args, T* result, int64_t size) {
     JAXGPU_TRY(checked(cudaMemcpy(want_, result, size * sizeof(T), cudaMemcpyDeviceToDevice)));
-    const auto each = [&](const auto& schedules, const auto& chosen, auto run) {
-      for (const auto& schedule : schedules) {
-        const double cost = cycles_per_step(problem_, pass, schedule, device_);
-        if (cost > 2.5 * cycles_per_step(problem_, pass, chosen, device_)) continue;
-        float micros, error;
-        JAXGPU_TRY(checked(cudaMemset(result, 0xff, size * sizeof(T))));
-        JAXGPU_TRY(time([&] { return run(schedule); }, 1, &micros));
-        JAXGPU_TRY(relative_error(result, want_, size, &error));
-        std::printf("%s,%s,%s,%.0f,%.4f,%.1e\n", label_.c_str(), name, describe(schedule).c_str(), cost,
-                    micros / problem_.steps, error);
-      }
-      return Status{};
+    const auto cost = [&](const Plan& p) {
+      return cycles_per_step(problem_, Args::kPass, p, device_);
     };
-    const Plan chosen = plan(problem_, pass, {}, device_);
-    if (chosen.resident) {
-      return each(resident_schedules(problem_, pass, device_), *chosen.resident,
-                  [&](const Schedule& s) { return run_resident(args, s, device_, nullptr); });
+    const std::vector<Plan> plans = candidates(problem_, Args::kPass, limits_, device_);
+    for (const Plan& plan : plans) {
+      const auto is_far_better = [&](const Plan& other) {
+        return other.index() == plan.index() && 2.5 * cost(other) < cost(plan);
+      };
+      if (std::any_of(plans.begin(), plans.end(), is_far_better)) continue;
+      float micros, error;
+      JAXGPU_TRY(checked(cudaMemset(result, 0xff, size * sizeof(T))));
+      JAXGPU_TRY(
+          time([&] { return rnn::run(args, plan, scratch_, device_, nullptr); }, 1, &micros));
+      JAXGPU_TRY(relative_error(result, want_, size, &error));
+      const std::string how = std::visit([](const auto& s) { return describe(s); }, plan);
+      std::printf("%s,%s,%s,%.0f,%.4f,%.1e\n", label_.c_str(), name, how.c_str(), cost(plan),
+                  micros / problem_.steps, error);
     }
-    if (!chosen.wide) return invalid_argument("only the stepwise kernel serves ", label_);
-    return each(wide_schedules(problem_, pass, device_), *chosen.wide,
-                [&](const wide::Schedule& s) { return wide::run(args, s, rings_, device_, nullptr); });
+    return {};
   }
 
+  static std::string describe(const tiny::Schedule&) { return "tiny,,,,,,"; }
   static std::string describe(const Schedule& s) {
     const Tiling& t = kTilings[s.tiling];
-    return concat(t.width, ',', t.units, ',', t.thread_units, ',', s.tiles, ',', s.rows, ',');
+    return concat("resident,", t.width, ',', t.units, ',', t.thread_units, ',', s.tiles, ',',
+                  s.rows, ',');
   }
-  static std::string describe(const wide::Schedule& s) { return concat(",,,,", s.rows, ',', s.teams); }
+  static std::string describe(const wide::Schedule& s) {
+    return concat("wide,,,,,", s.rows, ',', s.teams);
+  }
+  static std::string describe(const stepwise::Schedule& s) {
+    return concat("stepwise,,,,,", s.rows, ',');
+  }
 
   Problem problem_;
+  Limits limits_;
   Device device_;
   std::string label_;
-  T *want_, *rings_;
+  T *want_, *scratch_;
 };
 
 Status sweep_all() {
@@ -104,18 +110,21 @@ Status sweep_all() {
     std::cerr << device.clusters[blocks] << (blocks < kMaxClusterBlocks ? " " : " clusters\n");
   }
 
-  std::puts("cell,dtype,T,B,H,R,pass,width,units,thread_units,tiles,rows,teams,estimate,us_a_step,error");
+  std::puts(
+      "cell,type,T,B,H,R,pass,kernel,width,units,thread_units,tiles,rows,teams,estimate,us_a_step,"
+      "error");
   std::string cell, dtype;
   for (int t, b, h, r; std::cin >> cell >> dtype >> t >> b >> h >> r;) {
     const std::string label = concat(cell, ',', dtype, ',', t, ',', b, ',', h, ',', r);
-    if (!cells.count(cell) || (dtype != "f16" && dtype != "f32") || h % kUnitAlignment != 0 ||
-        std::min({t, b, h, r}) < 1 || r > 2) {
+    if (!cells.count(cell) || (dtype != "f16" && dtype != "f32" && dtype != "x3") ||
+        h % kUnitAlignment != 0 || std::min({t, b, h, r}) < 1 || r > 2) {
       return invalid_argument("cannot sweep ", label);
     }
     const DType type = dtype == "f16" ? DType::kFloat16 : DType::kFloat32;
     const Problem problem = {cells.at(cell), type, 1, r, t, b, h, h, true, false, INFINITY};
-    JAXGPU_TRY(type == DType::kFloat16 ? Sweep<float16>(problem, device, label).run()
-                                       : Sweep<float>(problem, device, label).run());
+    const Limits limits = {false, dtype == "x3" ? Arithmetic::kSplit : Arithmetic::kTensorCore};
+    JAXGPU_TRY(type == DType::kFloat16 ? Sweep<float16>(problem, limits, device, label).run()
+                                       : Sweep<float>(problem, limits, device, label).run());
     std::fflush(stdout);
   }
   return {};

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 JAXLIB_VERSION: str  # Whose FFI headers the handlers were built with.
 CUDA_VERSION: int  # 1000 * major + 10 * minor
@@ -12,10 +13,16 @@ def checkers() -> dict[str, object]:
 
 class Device:
     def __init__(
-        self, compute_capability: int, shared_bytes: int, clusters: Sequence[int]
+        self,
+        compute_capability: int,
+        multiprocessors: int,
+        shared_bytes: int,
+        clusters: Sequence[int],
     ) -> None: ...
     @property
     def compute_capability(self) -> int: ...
+    @property
+    def multiprocessors(self) -> int: ...
     @property
     def shared_bytes(self) -> int: ...
     @property
@@ -23,7 +30,11 @@ class Device:
 
 def query_device(ordinal: int, /) -> Device: ...
 
-class RnnSchedule:
+class TinySchedule:
+    kernel: Literal["tiny"]
+
+class ResidentSchedule:
+    kernel: Literal["resident"]
     @property
     def tiling(self) -> int: ...
     @property
@@ -36,18 +47,20 @@ class RnnSchedule:
     def block_units(self) -> int: ...
 
 class WideSchedule:
+    kernel: Literal["wide"]
     @property
     def rows(self) -> int: ...
     @property
     def teams(self) -> int: ...
 
-class RnnPlan:
+class StepwiseSchedule:
+    kernel: Literal["stepwise"]
     @property
-    def wide(self) -> WideSchedule | None: ...
-    @property
-    def resident(self) -> RnnSchedule | None: ...
+    def rows(self) -> int: ...
     @property
     def tensor_cores(self) -> bool: ...
+
+RnnPlan: TypeAlias = TinySchedule | ResidentSchedule | WideSchedule | StepwiseSchedule
 
 def plan_rnn(
     device: Device,
@@ -61,6 +74,7 @@ def plan_rnn(
     backward: bool,
     portable: bool,
     tensor_cores: bool,
+    split: bool,
 ) -> RnnPlan: ...
 
 class GemmPlan:

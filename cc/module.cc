@@ -1,8 +1,8 @@
 // The Python extension: the table of custom calls, and a view of the device and the planner.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 
 #include <cmath>
 #include <stdexcept>
@@ -34,9 +34,10 @@ nb::dict handlers(XLA_FFI_Handler* Target::* which) {
 
 void bind_device(nb::module_& module) {
   nb::class_<Device>(module, "Device")
-      .def(nb::init<int, int, decltype(Device::clusters)>(), "compute_capability"_a,
-           "shared_bytes"_a, "clusters"_a)
+      .def(nb::init<int, int, int, decltype(Device::clusters)>(), "compute_capability"_a,
+           "multiprocessors"_a, "shared_bytes"_a, "clusters"_a)
       .def_ro("compute_capability", &Device::compute_capability)
+      .def_ro("multiprocessors", &Device::multiprocessors)
       .def_ro("shared_bytes", &Device::shared_bytes)
       .def_ro("clusters", &Device::clusters);
 
@@ -48,38 +49,46 @@ void bind_device(nb::module_& module) {
   });
 }
 
+template <class Schedule>
+nb::class_<Schedule> bind_schedule(nb::module_& module, const char* name, const char* kernel) {
+  nb::class_<Schedule> type(module, name);
+  type.attr("kernel") = kernel;
+  return type;
+}
+
 void bind_rnn_planner(nb::module_& module) {
   using namespace rnn;
-  nb::class_<Schedule>(module, "RnnSchedule")
+  bind_schedule<Schedule>(module, "ResidentSchedule", "resident")
       .def_ro("tiling", &Schedule::tiling)
       .def_ro("tiles", &Schedule::tiles)
       .def_ro("rows", &Schedule::rows)
       .def_prop_ro("width", [](const Schedule& s) { return kTilings[s.tiling].width; })
       .def_prop_ro("block_units", [](const Schedule& s) { return kTilings[s.tiling].units; });
-  nb::class_<wide::Schedule>(module, "WideSchedule")
+  bind_schedule<wide::Schedule>(module, "WideSchedule", "wide")
       .def_ro("rows", &wide::Schedule::rows)
       .def_ro("teams", &wide::Schedule::teams);
-  nb::class_<Plan>(module, "RnnPlan")
-      .def_ro("resident", &Plan::resident)
-      .def_ro("wide", &Plan::wide)
-      .def_prop_ro("tensor_cores", [](const Plan& p) { return p.arithmetic != Arithmetic::kFma; });
+  bind_schedule<tiny::Schedule>(module, "TinySchedule", "tiny");
+  bind_schedule<stepwise::Schedule>(module, "StepwiseSchedule", "stepwise")
+      .def_ro("rows", &stepwise::Schedule::rows)
+      .def_prop_ro("tensor_cores",
+                   [](const stepwise::Schedule& s) { return s.arithmetic != Arithmetic::kFma; });
   module.attr("RNN_TILINGS") = kTilingCount;
 
   module.def(
       "plan_rnn",
       [](const Device& device, std::string_view cell, int itemsize, int layers, int steps,
-         int batch, int hidden, bool backward, bool portable, bool tensor_cores) {
+         int batch, int hidden, bool backward, bool portable, bool tensor_cores, bool split) {
         const auto kind = parse_cell(cell);
         if (!kind) throw std::invalid_argument(concat("unknown cell ", cell));
         const DType type = itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
         const int pitch = round_up(hidden, kUnitAlignment);
         const Problem problem = {*kind,  type,  layers, 1,     steps,   batch,
                                  hidden, pitch, true,   false, INFINITY};
-        return plan(problem, backward ? Pass::kBackward : Pass::kForward, {portable, tensor_cores},
-                    device);
+        return plan(problem, backward ? Pass::kBackward : Pass::kForward,
+                    {portable, arithmetic(tensor_cores, split)}, device);
       },
       "device"_a, nb::kw_only(), "cell"_a, "itemsize"_a, "layers"_a, "steps"_a, "batch"_a,
-      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a);
+      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a, "split"_a);
 }
 
 void bind_gemm_planner(nb::module_& module) {

@@ -62,9 +62,9 @@ def _tier(device: jax.Device) -> str:
         return "reference (plain JAX), as this is not an NVIDIA GPU"
     capability = facts.compute_capability
     if capability == 90:
-        return "hopper (sm_90): resident and stepwise kernels on tensor cores"
+        return "hopper (sm_90): every kernel, on tensor cores"
     if capability >= 80:
-        return f"portable (sm_{capability}): stepwise kernels on tensor cores"
+        return f"portable (sm_{capability}): the general kernels, on tensor cores"
     if capability >= 75:
-        return f"portable (sm_{capability}): stepwise kernels by FMA"
+        return f"portable (sm_{capability}): the general kernels, by FMA"
     raise RuntimeError(f"the kernels need sm_75 or later, and this is sm_{capability}")

@@ -27,8 +27,8 @@ DATA = ROOT / "tests" / "data"
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
 
-# What the planners learn from one: compute capability, shared memory, clusters of each size.
-H100 = (90, 232448, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+# For planners: compute capability, multiprocessors, shared memory, clusters of each size.
+H100 = (90, 132, 232448, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 
 needs_gpu = unittest.skipUnless(ON_GPU, "needs an NVIDIA GPU")
 needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")

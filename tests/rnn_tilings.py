@@ -1,44 +1,66 @@
-"""Small, awkward problems that between them reach every tiling of the resident kernel."""
+"""Small, awkward problems that between them reach every tiling of the kernels that have several."""
 
+import functools
 import itertools
 
 import jax.numpy as jnp
 
-from jaxgpu.ffi import loader
+from jaxgpu.ffi.rnn import Recurrence
 from rnn_problem import DTYPES, EVERYTHING, Problem
 
-COUNT = 13
-BATCHES = (3, 13, 29, 61, 127, 253, 509, 1021)
+RESIDENT = range(13)
+STEPWISE_ROWS = (16, 32, 64, 128)
+
+CELLS = ("lstm", "gru", "tanh")
+BATCHES = (3, 13, 29, 61, 127, 253, 509, 1021, 2039, 4093, 8191)
 WIDTHS = (27, 61, 123, 250, 379, 509)
 
 
-def problems(device):
-    """For each tiling, a problem whose forward pass uses it and one whose backward pass does."""
-    kinds = list(itertools.product(("lstm", "gru", "tanh"), DTYPES))
-    found = [[] for _ in range(COUNT)]
-    for tiling, backward in itertools.product(range(COUNT), (False, True)):
-        first = (4 * tiling + 5 * backward) % len(kinds)  # So that cells and dtypes take turns.
-        for (cell, dtype), batch, hidden in itertools.product(
-            kinds[first:] + kinds[:first], BATCHES, WIDTHS
+def resident(device, tiling, split=False):
+    def is_wanted(plan):
+        return plan.kernel == "resident" and plan.tiling == tiling
+
+    return _for_each_pass(device, is_wanted, turn=tiling, steps=9, split=split, portable=False)
+
+
+def stepwise(device, rows, split=False):
+    def is_wanted(plan):
+        return plan.kernel == "stepwise" and plan.rows == rows
+
+    return _for_each_pass(device, is_wanted, rows.bit_length(), steps=3, split=split, portable=True)
+
+
+def _for_each_pass(device, is_wanted, turn, steps, split, portable):
+    """A problem whose forward pass has such a plan, and one whose backward pass has."""
+    kinds = list(itertools.product(CELLS, ["float32"] if split else DTYPES))
+    sizes = sorted(itertools.product(BATCHES, WIDTHS), key=lambda size: size[0] * size[1])
+    make = functools.partial(Problem, precision="highest" if split else None, pair=True)
+    found = []
+    for backward in False, True:
+        first = (4 * turn + 5 * backward) % len(kinds)  # So that cells and dtypes take turns.
+        for (cell, dtype), (batch, hidden) in itertools.product(
+            kinds[first:] + kinds[:first], sizes
         ):
-            problem = Problem(cell, dtype, 9, batch, 16, hidden, pair=True, **EVERYTHING)
-            if _tiling(device, problem, backward) == tiling:
-                found[tiling].append(problem)
+            problem = make(cell, dtype, steps, batch, 16, hidden, **EVERYTHING)
+            plan = recurrence(problem, portable).plan(device, backward=backward)
+            if batch * hidden <= 2**20 and is_wanted(plan):
+                found.append(problem)
                 break
     return found
 
 
-def _tiling(device, problem, backward):
-    plan = loader.extension().plan_rnn(
-        device,
-        cell=problem.cell,
-        itemsize=jnp.dtype(problem.dtype).itemsize,
-        layers=2,
-        steps=problem.steps,
-        batch=problem.batch,
+def recurrence(problem, portable):
+    tokens = (problem.steps, problem.batch)[:: 1 if problem.time_major else -1]
+    return Recurrence(
+        problem.cell,
+        jnp.dtype(problem.dtype),
+        (1, *tokens),
+        directions=1 + problem.pair,
         hidden=problem.hidden,
-        backward=backward,
-        portable=False,
-        tensor_cores=True,
+        time_major=problem.time_major,
+        reverse=problem.reverse,
+        cell_clip=problem.cell_clip,
+        portable=portable,
+        tensor_cores=problem.precision != "ieee",
+        split=problem.precision == "highest",
     )
-    return plan.resident and plan.resident.tiling

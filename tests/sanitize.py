@@ -23,7 +23,7 @@ import jaxgpu
 import rnn_tilings
 import tokens_problem
 from jaxgpu.ffi import loader
-from jaxgpu.ffi.rnn import GATES, SLOTS, Recurrence
+from jaxgpu.ffi.rnn import GATES, SLOTS
 from matmul_problem import normal
 from rnn_problem import Problem
 
@@ -34,14 +34,12 @@ def draw(shape, dtype):
     return rng.uniform(-0.1, 0.1, shape).astype(dtype)
 
 
-def run_recurrence(problem, portable=False, tensor_cores=True):
-    dtype, batch = jnp.dtype(problem.dtype), problem.batch
-    # Racecheck is slow. The third step is the first to reuse a stage.
-    steps = 9 if batch < 100 else 3 + 2 * (problem.hidden > 512)
-    time_major = problem.hidden % 2 == 0
-    tokens = (1, steps, batch) if time_major else (1, batch, steps)
-    options = time_major, False, None, portable, tensor_cores
-    rnn = Recurrence(problem.cell, dtype, tokens, 2, problem.hidden, *options)
+def run_recurrence(problem, portable=False):
+    dtype, batch, steps = jnp.dtype(problem.dtype), problem.batch, problem.steps
+    rnn = rnn_tilings.recurrence(
+        problem.but(pair=True, time_major=problem.hidden % 2 == 0), portable
+    )
+    tokens = rnn.tokens
     gates, pitch, parts = GATES[rnn.cell], rnn.pitch, "hc" if rnn.cell == "lstm" else "h"
 
     def states(*stems):
@@ -60,6 +58,26 @@ def run_recurrence(problem, portable=False, tensor_cores=True):
     saved = {name: outputs[name] for name in rnn.residuals()} | {"d_y": outputs["y"]}
     gradients = rnn.backward(shared | saved | states("d_final_"), d_bias=True, d_reset=True)
     assert all(np.isfinite(harness.wide(g)).all() for g in gradients.values()), problem
+
+
+def recurrence_jobs():
+    """Every tiling, in each arithmetic, then the kernels that have few."""
+    device, jobs = loader.query(jax.devices()[0]), []
+
+    def add(problems, portable):
+        jobs.extend(functools.partial(run_recurrence, problem, portable) for problem in problems)
+
+    for split in False, True:
+        for tiling in rnn_tilings.RESIDENT:
+            add(rnn_tilings.resident(device, tiling, split), portable=False)
+        for rows in rnn_tilings.STEPWISE_ROWS:
+            add(rnn_tilings.stepwise(device, rows, split), portable=True)
+    kinds = ("lstm", "float16", 7), ("gru", "float32", 20), ("relu", "bfloat16", 32)
+    add([Problem(cell, dtype, 9, 5, 1, hidden) for cell, dtype, hidden in kinds], portable=True)
+    add([Problem(cell, batch=19, hidden=37, precision="ieee") for cell, *_ in kinds], portable=True)
+    wide = Problem("lstm", "float16", 9, 5, 1, 530), Problem("gru", "float32", 7, 70, 1, 530)
+    add(wide, portable=False)
+    return jobs
 
 
 def run_products(mode, dtype, implementation, m, n, k):
@@ -122,16 +140,7 @@ def main():
     parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("I", "OF"))
     first, stride = parser.parse_args().part
 
-    tilings = rnn_tilings.problems(loader.query(jax.devices()[0]))
-    jobs = [functools.partial(run_recurrence, p) for problems in tilings for p in problems]
-    kinds = ("lstm", "float16"), ("gru", "float32"), ("relu", "bfloat16")
-    for (cell, dtype), tensor_cores in itertools.product(kinds, (True, False)):
-        problem = Problem(cell, dtype, batch=19, hidden=37 + tensor_cores)
-        jobs.append(functools.partial(run_recurrence, problem, True, tensor_cores))
-
-    for problem in Problem("lstm", "float16", batch=5), Problem("gru", batch=150):  # Wide.
-        jobs.append(functools.partial(run_recurrence, problem.but(hidden=530)))
-
+    jobs = recurrence_jobs()
     formats = [(mode, "float32") for mode in ("highest", "tf32x3", "tf32")] + [(None, "float16")]
     for (mode, dtype), implementation in itertools.product(formats, ("cuda", "portable")):
         for sizes in (200, 136, 328), (131, 77, 2101):

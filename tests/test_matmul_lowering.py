@@ -125,7 +125,7 @@ class PlannerTest(harness.TestCase):
 
     @parameterized.parameters((75, "fma"), (80, "mma"), (89, "mma"), (120, "mma"))
     def test_other_gpus(self, capability, kernel):
-        self.assertEqual(self.plan((capability, 101376, (0,) * 17)).kernel, kernel)
+        self.assertEqual(self.plan((capability, 80, 101376, (0,) * 17)).kernel, kernel)
 
     def test_limits_are_obeyed(self):
         self.assertEqual(self.plan(portable=True).kernel, "mma")

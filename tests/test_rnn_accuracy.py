@@ -41,9 +41,15 @@ class AccuracyTest(rnn_problem.TestCase):
     def test_large_enough_for_xla_to_form_the_gradients(self, cell, dtype):
         self.check(Problem(cell, dtype, 12, 1200, 24, 100, pair=True, **EVERYTHING))
 
-    @parameterized.parameters(("lstm", "highest"), ("gru", "ieee"), ("relu", "highest"))
-    def test_float32_accuracy_on_request(self, cell, precision):
-        self.check(Problem(cell, hidden=45, batch=18, precision=precision, **EVERYTHING))
+    @parameterized.parameters(
+        ("lstm", "highest", 45),
+        ("gru", "ieee", 45),
+        ("relu", "tf32x3", 45),
+        ("gru", "highest", 600),
+    )
+    def test_float32_accuracy_on_request(self, cell, precision, hidden):
+        problem = Problem(cell, "float32", 12, 16, 64, hidden, precision=precision, pair=True)
+        self.check(problem.but(**EVERYTHING))
 
     def test_cell_clip(self):
         problem = Problem(cell_clip=0.25, precision="highest", **EVERYTHING)
@@ -81,7 +87,8 @@ class AccuracyTest(rnn_problem.TestCase):
 
     @parameterized.parameters({"steps": 0}, {"batch": 0}, {"inputs": 0}, {"steps": 0, "batch": 0})
     def test_empty(self, **sizes):
-        self.check(Problem(pair=True, **EVERYTHING, **sizes))
+        for precision in None, "highest":
+            self.check(Problem(pair=True, precision=precision, **EVERYTHING, **sizes))
 
     def test_gradient_keeps_its_range_step_by_step(self):
         # With a loss on the last step alone, dx fades by many orders. Each step must be right.
@@ -95,9 +102,9 @@ class AccuracyTest(rnn_problem.TestCase):
         # The earliest has been through sixty roundings, and errors add as a random walk.
         self.assert_close(list(np.swapaxes(actual, 0, 1)), list(expected.swapaxes(0, 1)), 3e-3)
 
-    @parameterized.parameters(1e-20, 1e20)
-    def test_float32_keeps_its_range(self, scale):
-        problem = Problem("relu", batch=32, hidden=64, biases=(), state=True)
+    @parameterized.product(scale=(1e-20, 1e20), precision=(None, "highest"))
+    def test_float32_keeps_its_range(self, scale, precision):
+        problem = Problem("relu", batch=32, hidden=64, biases=(), state=True, precision=precision)
         arguments, masks, cotangents = problem.data
         scaled = {name: arguments[name] * np.float32(scale) for name in ("x", "state")}
         data = arguments | scaled, masks, cotangents

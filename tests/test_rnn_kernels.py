@@ -19,17 +19,19 @@ from rnn_problem import DTYPES, EVERYTHING, Problem
 class ResidentTest(rnn_problem.TestCase):
     implementation = "cuda"
 
-    @parameterized.parameters(range(rnn_tilings.COUNT))
-    def test_tiling(self, tiling):
-        problems = rnn_tilings.problems(loader.query(jax.devices()[0]))[tiling]
+    @parameterized.product(tiling=rnn_tilings.RESIDENT, split=(False, True))
+    def test_tiling(self, tiling, split):
+        problems = rnn_tilings.resident(loader.query(jax.devices()[0]), tiling, split)
         if not problems:
-            self.skipTest("on this card the planner picks the tiling for none of the sizes tried")
+            self.skipTest("the planner picks this tiling for none of the sizes tried")
         for problem in problems:
             self.check(problem)
 
-    @parameterized.product(cell=("lstm", "gru", "relu"), dtype=("float16", "float32"))
-    def test_widest_layer_over_many_steps(self, cell, dtype):
-        problem = Problem(cell, dtype, steps=100, batch=9, inputs=64, hidden=512, time_major=True)
+    @parameterized.product(
+        [{"dtype": "float16"}, {}, {"precision": "highest"}], cell=("lstm", "gru", "relu")
+    )
+    def test_widest_layer_over_many_steps(self, **kind):
+        problem = Problem(steps=100, batch=9, inputs=64, hidden=512, time_major=True, **kind)
         lines = jaxgpu.explain(problem.train, *problem.data)
         self.assertEqual([": resident" in line for line in lines], [True, True])
         self.check(problem)
@@ -74,6 +76,14 @@ class WideTest(rnn_problem.TestCase):
         (expected, _), _ = problem.expected((arguments, masks, cotangents))
         self.assert_close(list(np.swapaxes(y, 0, 1)), list(expected.swapaxes(0, 1)), 6e-4)
 
+    def test_a_small_value_survives_beside_a_large_one(self):
+        state = np.zeros((1, 1024), np.float32)
+        state[0, [0, 16]] = 2, 2.0**-25
+        weights = jaxgpu.RNNWeights(np.zeros((1, 1024), np.float32), np.eye(1024, dtype=np.float32))
+        layer = functools.partial(jaxgpu.elman, np.zeros((1, 50, 1), np.float32), activation="relu")
+        self.assertIn(": wide", jaxgpu.explain(layer, weights, state)[0])
+        self.assert_equal(layer(weights, state)[1], state)
+
     def test_gradient_keeps_its_range_step_by_step(self):
         problem = Problem("lstm", steps=60, batch=8, inputs=32, hidden=520)
         arguments, masks, (d_y, d_final) = problem.data
@@ -97,7 +107,66 @@ class WideTest(rnn_problem.TestCase):
 
 
 @harness.needs_gpu
+class PortableTest(rnn_problem.TestCase):
+    implementation = "portable"
+
+    @parameterized.product(rows=rnn_tilings.STEPWISE_ROWS, split=(False, True))
+    def test_stepwise_tile(self, rows, split):
+        problems = rnn_tilings.stepwise(loader.query(jax.devices()[0]), rows, split)
+        if not problems:
+            self.skipTest("the planner picks this tile for none of the sizes tried")
+        for problem in problems:
+            self.check(problem)
+
+    @parameterized.parameters(("lstm", "float16", None), ("gru", "float32", "highest"))
+    def test_wider_than_any_chip_holds(self, cell, dtype, precision):
+        self.check(Problem(cell, dtype, 3, 5, 8, 2201, state=True, precision=precision))
+
+    @parameterized.parameters(
+        ("lstm", "float16", None, 8),
+        ("gru", "bfloat16", None, 13),
+        ("tanh", "float32", None, 17),
+        ("lstm", "float32", "highest", 32),
+    )
+    def test_tiny(self, cell, dtype, precision, hidden):
+        problem = Problem(cell, dtype, 30, 21, 9, hidden, precision=precision, pair=True)
+        problem = problem.but(**EVERYTHING)
+        train = functools.partial(problem.train, implementation="portable")
+        self.assertEqual([": tiny" in s for s in jaxgpu.explain(train, *problem.data)], [True] * 2)
+        self.check(problem)
+
+
+@harness.needs_gpu
 class KernelTest(rnn_problem.TestCase):
+    @parameterized.product(
+        [
+            {"implementation": "cuda", "cell": "lstm", "hidden": 20},
+            {"implementation": "cuda", "cell": "gru", "hidden": 250},
+            {"implementation": "cuda", "cell": "gru", "hidden": 530},
+            {"implementation": "portable", "cell": "lstm", "hidden": 70},
+        ]
+    )
+    def test_steps_that_no_row_of_a_tile_takes(self, implementation, **layer):
+        problem = Problem(dtype="float16", steps=14, batch=150, pair=True, **layer, **EVERYTHING)
+        arguments, masks, cotangents = problem.data
+        lengths = np.minimum(masks["lengths"], np.arange(150, dtype=np.int32) // 12 - 4)
+        data = arguments, masks | {"lengths": lengths}, cotangents
+        train = jax.jit(functools.partial(problem.train, implementation=implementation))
+        train(*problem.data)  # Leaves other results in the memory that the next call is given.
+        self.check(problem, train(*data), problem.expected(data))
+
+    def test_two_hundred_thousand_steps(self):
+        """The layer forgets quickly, so the oracle need only run over the end."""
+        problem = Problem("gru", steps=200, batch=2, inputs=4, hidden=24)
+        arguments, masks, (d_y, d_final) = problem.data
+        repeat = functools.partial(np.tile, reps=(1, 1000, 1))
+        long = arguments | {"x": repeat(arguments["x"])}, masks, (repeat(d_y), d_final)
+        (y, _), gradients = jax.jit(problem.train)(*long)
+        (wanted_y, _), wanted_gradients = problem.expected()
+        self.assert_close(np.asarray(y)[:, -100:], wanted_y[:, -100:], 6e-4)
+        d_x = np.asarray(gradients["x"])
+        self.assert_close(d_x[:, -100:], wanted_gradients["x"][:, -100:], 1e-3)
+
     @parameterized.parameters(
         ("cuda", "lstm", 24),
         ("cuda", "gru", 256),

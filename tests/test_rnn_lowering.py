@@ -1,4 +1,4 @@
-"""The CUDA program, the handlers' own checks and the planner. None of it needs a GPU."""
+"""The CUDA program, its memory, and the handlers' own checks. None of it needs a GPU."""
 
 import functools
 import re
@@ -10,7 +10,6 @@ from absl.testing import absltest, parameterized
 
 import harness
 import jaxgpu
-import rnn_tilings
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import custom_call
 from jaxgpu.ffi.gemm import MATMUL
@@ -23,6 +22,11 @@ PROBLEM = Problem("lstm", "float16", pair=True, **EVERYTHING)
 def launches(fn, *args):
     calls = harness.custom_calls(fn, *args)
     return {target: len(lines) for target, lines in calls.items() if target != MATMUL}
+
+
+def export(fn, *args, also=()):
+    checks = [jax.export.DisabledSafetyCheck.custom_call(t) for t in (FORWARD, BACKWARD, *also)]
+    return jax.export.export(fn, platforms=["cuda"], disabled_checks=checks)(*args)
 
 
 @harness.needs_extension
@@ -59,43 +63,60 @@ class ProgramTest(harness.TestCase):
         )
 
     @parameterized.parameters(
-        ("float32", None, True), ("float32", "highest", False), ("float16", "highest", True)
+        ("float32", None, "true", "false", ["tf32"] * 3),
+        ("float32", "highest", "true", "true", ["highest"] * 4),
+        ("float32", "tf32x3", "true", "true", ["highest"] * 4),
+        ("float32", "ieee", "false", "false", []),
+        ("float16", "highest", "true", "false", ["fp16"] * 3),
     )
-    def test_precision_reaches_kernels_and_products(self, dtype, precision, tensor_cores):
+    def test_precision_reaches_kernels_and_products(self, dtype, precision, cores, split, modes):
         problem = PROBLEM.but(dtype=dtype, precision=precision)
         text = harness.lower_for_cuda(problem.train, *problem.data).as_text()
-        self.assertEqual(re.findall(r"tensor_cores = (\w+)", text), [str(tensor_cores).lower()] * 2)
-        products = [line for line in text.splitlines() if "dot_general" in line]
-        expected = [False] if tensor_cores else [True] * 4
-        self.assertEqual(["HIGHEST" in line for line in products], expected)
+        self.assertEqual(
+            re.findall(r"split = (\w+), tensor_cores = (\w+)", text), [(split, cores)] * 2
+        )
+        self.assertEqual(re.findall(r'mode = "(\w+)"', text), modes)
+        by_xla = ["HIGHEST" in line for line in text.splitlines() if "dot_general" in line]
+        self.assertEqual(by_xla, [precision == "ieee"] * (4 - len(modes)))
+        harness.dry_run(problem.train, *problem.data)
 
-    @parameterized.parameters((5, 3), (50_000, 0))
-    def test_only_small_layers_take_our_products(self, batch, products):
+    @parameterized.parameters((5, "f4", 3), (50_000, "f4", 0), (50_000, "f2", 2))
+    def test_which_gradients_take_our_products(self, batch, dtype, products):
         weights = Problem("gru").data[0]["weights"]
         train = jax.grad(lambda x, w: jaxgpu.gru(x, w)[0].sum(), (0, 1))
-        calls = harness.custom_calls(train, jax.ShapeDtypeStruct((batch, 9, 7), "f4"), weights)
+        calls = harness.custom_calls(train, jax.ShapeDtypeStruct((batch, 9, 7), dtype), weights)
         self.assertLen(calls.get(MATMUL, []), products)
+
+    @parameterized.parameters((1, 2), (2, 0))
+    def test_a_single_step_updates_its_state_in_place(self, steps, aliases):
+        problem = PROBLEM.but(steps=steps)
+        (line,) = harness.custom_calls(problem.forward, *problem.data[:2])[FORWARD]
+        self.assertEqual(line.count("#stablehlo.output_operand_alias"), aliases)
 
     def test_export_with_symbolic_sizes(self):
         weights = Problem("gru").data[0]["weights"]
         batch, steps = jax.export.symbolic_shape("batch, steps")
-        exported = jax.export.export(
+        exported = export(
             jax.jit(lambda x, n: jaxgpu.gru(x, weights, weights.zero_state(batch), lengths=n)),
-            platforms=["cuda"],
-            disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(FORWARD)],
-        )(
             jax.ShapeDtypeStruct((batch, steps, 7), np.float16),
             jax.ShapeDtypeStruct((batch,), np.int32),
         )
         self.assertEqual(exported.out_avals[0].shape, (batch, steps, 20))
 
-    def test_an_exported_layer_names_only_its_own_two_targets(self):
-        checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in (FORWARD, BACKWARD)]
-        self.assertIn(MATMUL, harness.custom_calls(train := jax.jit(PROBLEM.train), *PROBLEM.data))
-        exported = jax.export.export(train, platforms=["cuda"], disabled_checks=checks)(
-            *PROBLEM.data
-        )
-        self.assertNotIn(MATMUL, exported.mlir_module())
+    @parameterized.parameters(None, "highest")
+    def test_an_exported_layer_names_only_its_own_two_targets(self, precision):
+        problem = PROBLEM.but(dtype="float32", precision=precision)
+        self.assertIn(MATMUL, harness.custom_calls(train := jax.jit(problem.train), *problem.data))
+        text = export(train, *problem.data).mlir_module()
+        self.assertNotIn(MATMUL, text)
+        self.assertEqual(text.count("[HIGHEST, HIGHEST]"), 4 if precision else 0)
+
+    def test_export_of_a_projections_gradient_with_symbolic_sizes(self):
+        weights = Problem(projection=4).data[0]["weights"]
+        x = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch, steps"), 7), np.float32)
+        train = jax.jit(jax.grad(lambda w, x: jaxgpu.lstm(x, w)[0].sum()))
+        exported = export(train, weights, x, also=[MATMUL])
+        self.assertEqual([a.shape for a in exported.out_avals], [w.shape for w in weights])
 
     @parameterized.product(cell=("gru", "relu"), batch=(1, 33, 200))
     def test_handlers_accept_a_wide_layers_workspace(self, cell, batch):
@@ -129,7 +150,8 @@ class MemoryTest(harness.TestCase):
 
     @harness.needs_extension
     def test_workspace_is_what_the_program_asks_for(self):
-        for problem in PROBLEM, PROBLEM.but(dtype="float32"):
+        accurate = PROBLEM.but(dtype="float32", precision="highest", inputs=64, steps=16)
+        for problem in PROBLEM, PROBLEM.but(dtype="float32"), accurate:
             text = harness.lower_for_cuda(problem.train, *problem.data).as_text()
             largest = max(map(int, re.findall(r"tensor<(\d+)xui8>\)$", text, re.MULTILINE)))
             self.assertEqual(jaxgpu.workspace_bytes(problem.train, *problem.data), largest)
@@ -148,6 +170,16 @@ class MemoryTest(harness.TestCase):
             self.assertEqual(
                 jaxgpu.residual_bytes(fn, *self.specs(cell=cell)), 30 * 16 * unit_bytes
             )
+
+    def test_a_projection_keeps_one_set_of_residuals_outside_jit(self):
+        def kept(implementation):
+            layer = functools.partial(jaxgpu.lstm, implementation=implementation)
+            back = jax.eval_shape(lambda *a: jax.vjp(layer, *a)[1], x, weights)
+            return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(back))
+
+        x, _ = self.specs(steps=200)
+        weights = Problem(inputs=4, hidden=64, projection=16).data[0]["weights"]
+        self.assertLess(kept(None), 1.2 * kept("cuda"))
 
     def test_control_flow(self):
         def once(x, weights):
@@ -210,66 +242,8 @@ class HandlerTest(harness.TestCase):
     def test_bad_attributes(self):
         self.assert_refused("cell must be lstm, gru, tanh or relu", attributes={"cell": "mgu"})
         self.assert_refused("w_hh must hold 9 units", attributes={"hidden": np.int64(9)})
+        self.assert_refused("split needs w_hh to be F32", attributes={"split": True})
         self.assert_refused("attribute reverse is missing or has", attributes={"reverse": "yes"})
-
-
-@harness.needs_extension
-class PlannerTest(harness.TestCase):
-    def plan(self, device=harness.H100, **changes):
-        extension = loader.extension()
-        problem = {"cell": "lstm", "itemsize": 2, "layers": 1, "steps": 100, "batch": 32}
-        problem |= {"hidden": 256, "backward": False, "portable": False, "tensor_cores": True}
-        return extension.plan_rnn(extension.Device(*device), **problem | changes)
-
-    @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
-    def test_hopper_is_resident_up_to_512(self, **problem):
-        rng = np.random.default_rng(0)
-        for hidden in range(1, 513):
-            schedule = self.plan(
-                hidden=hidden, batch=int(2 ** rng.uniform(0, 14)), **problem
-            ).resident
-            self.assertGreaterEqual(schedule.width, hidden)
-            self.assertBetween(schedule.rows, 1, 8)
-        self.assertIsNone(self.plan(hidden=513, **problem).resident)
-
-    @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
-    def test_wide_teams_all_fit_on_the_chip_at_once(self, **problem):
-        rng = np.random.default_rng(0)
-        for hidden in range(513, 1985 if problem["cell"] == "lstm" else 2113, 7):
-            batch, layers = int(2 ** rng.uniform(0, 11)), int(rng.integers(1, 4))
-            teams = self.plan(hidden=hidden, batch=batch, layers=layers, **problem).wide.teams
-            self.assertBetween(teams * 2 * -(-hidden // 32), 1, 132)
-        self.assertIsNone(self.plan(hidden=2113, **problem).wide)
-        self.assertIsNone(self.plan(hidden=600, portable=True, **problem).wide)
-        self.assertIsNone(self.plan((90, 232448, (0, 32) + (0,) * 15), hidden=600, **problem).wide)
-
-    @parameterized.parameters((75, False), (80, True), (89, True), (100, True), (120, True))
-    def test_other_gpus_are_stepwise(self, capability, tensor_cores):
-        plan = self.plan((capability, 101376, (0,) * 17))
-        self.assertEqual((plan.resident, plan.tensor_cores), (None, tensor_cores))
-
-    def test_every_compiled_tiling_is_used(self):
-        problems = rnn_tilings.problems(loader.extension().Device(*harness.H100))
-        self.assertEqual([bool(p) for p in problems], [True] * loader.extension().RNN_TILINGS)
-
-    def test_a_single_step_is_one_stepwise_launch(self):
-        for hidden in 128, 1024:
-            plan = self.plan(steps=1, hidden=hidden)
-            self.assertEqual((plan.resident, plan.wide), (None, None))
-
-    def test_limits_are_obeyed(self):
-        self.assertIsNone(self.plan(portable=True).resident)
-        self.assertFalse(self.plan(tensor_cores=False).tensor_cores)
-
-    def test_a_slice_of_a_card_gets_clusters_that_fit(self):
-        device = (90, 232448, (0, 16, 8, 5, 4) + (0,) * 12)
-        schedule = self.plan(device).resident
-        self.assertLessEqual(schedule.width // schedule.block_units, 4)
-        self.assertIsNone(self.plan(device, hidden=512).resident)
-
-    def test_a_moderate_batch_takes_one_wave(self):
-        schedule = self.plan(hidden=512, batch=100).resident
-        self.assertGreaterEqual(7 * schedule.tiles * schedule.rows, 100)
 
 
 if __name__ == "__main__":

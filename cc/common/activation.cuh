@@ -22,9 +22,8 @@ struct FastMath {
   }
 };
 
-// Within a few units in the last place.
-struct ExactMath {
-  __device__ static float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+// Within a few units in the last place, of the result or of x. The sigmoid above already is.
+struct ExactMath : FastMath {
   __device__ static float tanh(float x) { return tanhf(x); }
 };
 

@@ -32,6 +32,7 @@ Status ask(int ordinal, Device* device) {
   int major = 0, minor = 0;
   JAXGPU_TRY(get(cudaDevAttrComputeCapabilityMajor, &major));
   JAXGPU_TRY(get(cudaDevAttrComputeCapabilityMinor, &minor));
+  JAXGPU_TRY(get(cudaDevAttrMultiProcessorCount, &device->multiprocessors));
   JAXGPU_TRY(get(cudaDevAttrMaxSharedMemoryPerBlockOptin, &device->shared_bytes));
   device->compute_capability = 10 * major + minor;
   return device->is_hopper() ? count_clusters(device) : Status{};

@@ -11,7 +11,8 @@ inline constexpr int kMaxClusterBlocks = 16;
 
 struct Device {
   int compute_capability = 0;  // 10 * major + minor
-  int shared_bytes = 0;        // the most that one block may ask for
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that one block may ask for
   // clusters[n]: how many clusters of n blocks run at once, if each block takes a whole
   // multiprocessor. All zero unless the device runs sm_90a code.
   std::array<int, kMaxClusterBlocks + 1> clusters = {};

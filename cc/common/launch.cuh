@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "common/status.h"
 
@@ -65,6 +66,18 @@ Status launch(Kernel kernel, Grid grid, cudaStream_t stream, const Args&... args
   const LaunchConfig config(static_cast<int>(grid.blocks), grid.threads, grid.shared_bytes, stream,
                             grid.cluster_blocks);
   return cuda_status(cudaLaunchKernelEx(config.get(), kernel, args...), "launching a kernel");
+}
+
+// For blocks that wait for each other: CUDA starts them only when all can run at once, and refuses
+// a grid that never could.
+template <class... Parameters, class... Args>
+Status launch_together(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+                       Args... args) {
+  static_assert((std::is_same_v<Parameters, Args> && ...));
+  void* pointers[] = {&args...};
+  return cuda_status(cudaLaunchCooperativeKernel(kernel, grid.blocks, grid.threads, pointers,
+                                                 grid.shared_bytes, stream),
+                     "launching a cooperative kernel");
 }
 
 }  // namespace jaxgpu

@@ -12,10 +12,12 @@ namespace jaxgpu {
 // An instruction that runs only if operand 0 is not zero.
 #define JAXGPU_IF(instruction) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction "; }"
 
-// A store of 4, 8 or 16 bytes from the words `w`. Operands 0 to 2 are the condition, the address
+// A store of 2, 4, 8 or 16 bytes from the words `w`. Operands 0 to 2 are the condition, the address
 // and one that `tail` may use.
 #define JAXGPU_STORE_IF(op, tail, w, bytes, ...)                                                   \
-  if constexpr ((bytes) == 4) {                                                                    \
+  if constexpr ((bytes) == 2) {                                                                    \
+    asm volatile(JAXGPU_IF(op ".b16 [%1], %3" tail)::__VA_ARGS__, "h"((w)[0]) : "memory");         \
+  } else if constexpr ((bytes) == 4) {                                                             \
     asm volatile(JAXGPU_IF(op ".b32 [%1], %3" tail)::__VA_ARGS__, "r"((w)[0]) : "memory");         \
   } else if constexpr ((bytes) == 8) {                                                             \
     asm volatile(JAXGPU_IF(op ".v2.b32 [%1], {%3,%4}" tail)::__VA_ARGS__, "r"((w)[0]), "r"((w)[1]) \
@@ -30,8 +32,12 @@ namespace jaxgpu {
 // Leaves `to` as it is when `condition` is false.
 template <class T, int N>
 __device__ __forceinline__ void load_if(bool condition, Packed<T, N>& to, const void* from) {
-  uint32_t* w = to.words;
-  if constexpr (sizeof(to) == 4) {
+  auto* w = to.words;
+  if constexpr (sizeof(to) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b16 %0, [%2]; }"
+                 : "+h"(w[0])
+                 : "r"(int{condition}), "l"(from));
+  } else if constexpr (sizeof(to) == 4) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
                  : "+r"(w[0])
                  : "r"(int{condition}), "l"(from));

@@ -25,10 +25,11 @@ __device__ __forceinline__ To bit_cast(const From& from) {
 // it, until an element is asked for. Addresses must be aligned to the vector's size, or to 16.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
-  static_assert(N * sizeof(T) % 4 == 0);
-  static constexpr int kWords = N * sizeof(T) / 4;
+  static constexpr bool kIsShort = N * sizeof(T) == 2;
+  static_assert(kIsShort || N * sizeof(T) % 4 == 0);
+  static constexpr int kWords = kIsShort ? 1 : N * sizeof(T) / 4;
 
-  uint32_t words[kWords];
+  std::conditional_t<kIsShort, uint16_t, uint32_t> words[kWords];
 
   __device__ static Packed load(const void* from) { return *static_cast<const Packed*>(from); }
   __device__ void store(void* to) const { *static_cast<Packed*>(to) = *this; }
@@ -39,7 +40,9 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
     Packed packed;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (std::is_same_v<T, float>) {
+      if constexpr (kIsShort) {
+        packed.words[i] = bit_cast<uint16_t>(T(float{element(i)}));
+      } else if constexpr (std::is_same_v<T, float>) {
         packed.words[i] = __float_as_uint(element(i));
       } else if constexpr (std::is_same_v<T, float16>) {
         packed.words[i] = bit_cast<uint32_t>(__floats2half2_rn(element(2 * i), element(2 * i + 1)));
@@ -52,7 +55,9 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
   }
 
   __device__ float operator[](int i) const {
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (kIsShort) {
+      return float(bit_cast<T>(words[0]));
+    } else if constexpr (std::is_same_v<T, float>) {
       return __uint_as_float(words[i]);
     } else if constexpr (std::is_same_v<T, float16>) {
       const __half2 pair = bit_cast<__half2>(words[i / 2]);

@@ -31,6 +31,25 @@ __device__ __forceinline__ float join_sums(float main, float cross) {
   return fmaf(cross, 1 / kLowFactor, main);
 }
 
+// The three TF32 products, for operands that are split as they are multiplied. `b` holds mma's B
+// twice. A tensor core reads just the high piece of a raw `a`, so only the low one costs work.
+__device__ __forceinline__ void split_mma(float (&main)[4], float (&a_low_sums)[4],
+                                          float (&b_low_sums)[4], const Packed<float, 4>& a,
+                                          const Packed<float, 4>& b, int which) {
+  const auto a_low = Packed<float, 4>::from(
+      [&](int i) { return a[i] - __uint_as_float(a.words[i] & 0xffffe000u); });
+  const auto b_high = round_for_mma(b);
+  const auto b_low = Packed<float, 4>::from([&](int i) { return b[i] - b_high[i]; });
+  mma<float>(b_low_sums, a.words, b_low.words[2 * which], b_low.words[2 * which + 1]);
+  mma<float>(main, a.words, b_high.words[2 * which], b_high.words[2 * which + 1]);
+  mma<float>(a_low_sums, a_low.words, b_high.words[2 * which], b_high.words[2 * which + 1]);
+}
+
+// An inf has a NaN for its low piece, so there the main product alone is IEEE's result.
+__device__ __forceinline__ float join_split_mma(float main, float cross) {
+  return isfinite(main) ? main + cross : main;
+}
+
 // The least and greatest exponents among some values, zeros aside, as float32 stores them.
 // `{}` is the empty range.
 class ExponentRange {

@@ -36,12 +36,29 @@ class BackwardStrand {
         d_projection_(cursor_.track<T>(args.d_projection, kGates, unit_)),
         d_recurrent_(cursor_.track<T>(args.d_recurrent, kGates, unit_)) {}
 
+  // Writes what `finish` would, outside the span.
+  __device__ static void clear_idle_steps(const BackwardArgs& args, Place place, Span span) {
+    const Cursor cursor(args.problem, {}, place, Pass::kBackward, span.first_idle());
+    auto d_projection = cursor.track<T>(args.d_projection, kGates, place.unit);
+    auto d_recurrent = cursor.track<T>(args.d_recurrent, kGates, place.unit);
+#pragma unroll 1
+    for (int step = span.steps; step < args.problem.steps; ++step) {
+#pragma unroll
+      for (int gate = 0; gate < kGates; ++gate) {
+        const int column = gate * args.problem.pitch;
+        store_if(cursor.inside(), Packed<T, V>{}, d_projection.at() + column);
+        store_if(cursor.inside() && kSlots != kGates, Packed<T, V>{}, d_recurrent.at() + column);
+      }
+      advance(d_projection, d_recurrent);
+    }
+  }
+
   // Takes up the gradient of the final state.
   __device__ void start() {
     if (cursor_.inside()) load_states<Cell>(d_state_, args_.d_final, state_offset());
   }
 
-  // Between launches the running gradients wait in the outputs that they end up in.
+  // In the stepwise kernel, the running gradients wait in the outputs that they end up in.
   __device__ void resume() {
     if (!cursor_.inside()) return;
     load_states<Cell>(d_state_, args_.d_initial, state_offset());

@@ -132,17 +132,22 @@ struct Elman : CellTraits<CellKind::kTanh> {
   }
 };
 
-// Calls visit(Cell{}, T{}) with the problem's cell and element types.
+// Calls visit(Cell{}) with the problem's cell type.
+template <class Math, class Visit>
+Status with_cell(const Problem& problem, Visit visit) {
+  if (problem.cell == CellKind::kLstm) return visit(Lstm<Math>{});
+  if (problem.cell == CellKind::kGru) return visit(Gru<Math>{});
+  return visit(Elman<Math>{});
+}
+
+// Calls visit(Cell{}, T{}) with its element type too.
 template <class Math, class Visit>
 Status with_types(const Problem& problem, Visit visit) {
-  const auto with_cell = [&](auto cell) {
+  return with_cell<Math>(problem, [&](auto cell) {
     if (problem.dtype == DType::kFloat16) return visit(cell, float16{});
     if (problem.dtype == DType::kBFloat16) return visit(cell, bfloat16{});
     return visit(cell, float{});
-  };
-  if (problem.cell == CellKind::kLstm) return with_cell(Lstm<Math>{});
-  if (problem.cell == CellKind::kGru) return with_cell(Gru<Math>{});
-  return with_cell(Elman<Math>{});
+  });
 }
 
 }  // namespace jaxgpu::rnn

@@ -26,8 +26,55 @@ struct Track {
   __device__ void advance() { pointer += stride; }
 };
 
-// Every row visits all T times, in the same order, and sits out those past its length. That gives
-// `reverse` its meaning with no per-row offsets. `ahead` counts steps from the current one.
+__device__ __forceinline__ bool is_reversed(const Problem& problem, int layer) {
+  return problem.reverse || layer % problem.directions == 1;
+}
+
+__device__ __forceinline__ int length_of(const Problem& problem, const Masks& masks, Place place) {
+  if (place.row >= problem.batch) return 0;
+  if (!masks.lengths) return problem.steps;
+  const int64_t group = place.layer / problem.directions;
+  return max(0, min(masks.lengths[group * problem.batch + place.row], problem.steps));
+}
+
+// The steps of a pass that any of some rows takes. The others are idle, and lie all on one side.
+struct Span {
+  int first = 0, steps;
+
+  // The whole warp must call this, for the same rows.
+  __device__ Span(const Problem& problem, const Masks& masks, Pass pass, Place corner, int rows)
+      : steps(problem.steps) {
+    if (masks.lengths) {
+      int longest = 0;
+#pragma unroll 1
+      for (int row = threadIdx.x % kWarpSize; row < rows; row += kWarpSize) {
+        longest = max(longest, length_of(problem, masks, {corner.layer, corner.row + row}));
+      }
+      steps = warp_maximum(longest);
+    }
+    if (is_reversed(problem, corner.layer) == (pass == Pass::kForward)) {
+      first = problem.steps - steps;
+    }
+  }
+
+  __device__ bool includes(int step) const { return first <= step && step < first + steps; }
+  __device__ int first_idle() const { return first > 0 ? 0 : steps; }
+
+ private:
+  __device__ static int warp_maximum(int value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
+      value = max(value, __shfl_xor_sync(~0u, value, lanes));
+    }
+    return value;
+#endif
+  }
+};
+
+// Every row visits the same times, in the same order, and sits out those past its length. That
+// gives `reverse` its meaning with no per-row offsets. `ahead` counts steps from the current one.
 class Cursor {
  public:
   // `done` steps of the pass are already behind.
@@ -36,14 +83,11 @@ class Cursor {
         units_(problem.hidden - place.unit) {
     const int64_t group = place.layer / problem.directions;
     const int direction = place.layer % problem.directions;
-    const bool reversed = problem.reverse || direction == 1;
+    const bool reversed = is_reversed(problem, place.layer);
     time_step_ = reversed == (pass == Pass::kForward) ? -1 : 1;
     time_ = time_step_ > 0 ? done : problem.steps - 1 - done;
 
-    length_ = inside_ ? problem.steps : 0;
-    if (inside_ && masks.lengths) {
-      length_ = max(0, min(masks.lengths[group * problem.batch + place.row], problem.steps));
-    }
+    length_ = inside_ ? length_of(problem, masks, place) : 0;
 
     const int64_t token_stride = problem.time_major ? problem.batch : 1;
     const int64_t token = group * problem.steps * problem.batch + time_ * token_stride +

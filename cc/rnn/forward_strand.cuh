@@ -40,6 +40,18 @@ class ForwardStrand {
     }
   }
 
+  // Writes what `finish` would, outside the span. The other residuals are never read there.
+  __device__ static void clear_idle_steps(const ForwardArgs& args, Place place, Span span) {
+    const Cursor cursor(args.problem, {}, place, Pass::kForward, span.first_idle());
+    auto y = cursor.track<T>(args.y, 1, place.unit);
+    auto h = cursor.track<T>(args.residuals.h_before, 1, place.unit);
+#pragma unroll 1
+    for (int step = span.steps; step < args.problem.steps; ++step, advance(y, h)) {
+      store_if(cursor.inside(), Packed<T, V>{}, y.at());
+      store_if(cursor.inside() && args.residuals.h_before, Packed<T, V>{}, h.at());
+    }
+  }
+
   // Takes up the caller's state, ready for the first step.
   __device__ void start() {
     if (cursor_.inside()) load_states<Cell>(state_, args_.initial, cursor_.state_offset() + unit_);
@@ -48,7 +60,7 @@ class ForwardStrand {
     for (int i = 0; i < V; ++i) state_[i] = reset ? reset_state_[i] : state_[i];
   }
 
-  // Between launches the state waits where the final state goes.
+  // In the stepwise kernel, the state waits where the final state goes.
   __device__ void resume() {
     if (cursor_.inside()) load_states<Cell>(state_, args_.final, cursor_.state_offset() + unit_);
   }

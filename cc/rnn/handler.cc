@@ -3,7 +3,6 @@
 #include <string>
 
 #include "rnn/planner.h"
-#include "rnn/sm90_wide.h"
 
 namespace jaxgpu::rnn {
 namespace {
@@ -46,14 +45,16 @@ class Job {
     call.require(!p.reverse || p.directions == 1, "reverse needs 1 direction, got 2");
     call.require(p.layers() <= kMaxDimension, "too many sets of weights: ", p.layers());
 
-    limits_ = {call.attribute<bool>("portable"), call.attribute<bool>("tensor_cores"),
+    const bool tensor_cores = call.attribute<bool>("tensor_cores"), split = call.flag("split");
+    call.require(!split || p.dtype == DType::kFloat32, "split needs w_hh to be F32");
+    limits_ = {call.attribute<bool>("portable"), arithmetic(tensor_cores, split),
                call.flag("has_ring")};
   }
 
   // Only one kernel runs, so they all share the same bytes.
-  void take_scratch(Call& call, Pass pass, int64_t for_stepwise) {
+  void take_scratch(Call& call, Pass pass) {
     const int64_t for_wide = limits_.has_ring ? wide::ring_bytes(problem_, pass) : 0;
-    scratch_ = call.workspace().take(std::max(for_stepwise, for_wide));
+    scratch_ = call.workspace().take(std::max(stepwise::scratch_bytes(problem_, pass), for_wide));
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
@@ -103,15 +104,12 @@ class Job {
             call.result<float>(stem + "c", ffi::F32, state_shape(), needed_if(wanted && has_c()))};
   }
 
-  template <class Args, class... Scratch>
-  Status run(Pass pass, cudaStream_t stream, const Args& args, const Scratch&... scratch) const {
+  template <class Args>
+  Status run(const Args& args, cudaStream_t stream) const {
     if (problem_.groups == 0 || problem_.batch == 0 || problem_.pitch == 0) return {};
     Device device;
     JAXGPU_TRY(query_current_device(&device));
-    const Plan chosen = plan(problem_, pass, limits_, device);
-    if (chosen.wide) return wide::run(args, *chosen.wide, scratch_, device, stream);
-    return chosen.resident ? run_resident(args, *chosen.resident, device, stream)
-                           : run_stepwise(args, scratch..., chosen.arithmetic, stream);
+    return rnn::run(args, plan(problem_, Args::kPass, limits_, device), scratch_, device, stream);
   }
 
   Problem problem_ = {};
@@ -124,7 +122,7 @@ class Forward : Job {
   static constexpr const char* kName = "jaxgpu_rnn_forward_v1";
 
   explicit Forward(Call& call) : Job(call, "projection") {
-    take_scratch(call, Pass::kForward, StepwiseScratch::bytes(problem_));
+    take_scratch(call, Pass::kForward);
     args_.problem = problem_;
     args_.projection = call.operand("projection", type(), gate_shape());
     args_.w_hh = w_hh(call);
@@ -144,9 +142,7 @@ class Forward : Job {
     };
   }
 
-  Status launch(cudaStream_t stream) const {
-    return run(Pass::kForward, stream, args_, StepwiseScratch(problem_, scratch_));
-  }
+  Status launch(cudaStream_t stream) const { return run(args_, stream); }
 
  private:
   ForwardArgs args_ = {};
@@ -157,7 +153,7 @@ class Backward : Job {
   static constexpr const char* kName = "jaxgpu_rnn_backward_v1";
 
   explicit Backward(Call& call) : Job(call, "preactivations") {
-    take_scratch(call, Pass::kBackward, 0);
+    take_scratch(call, Pass::kBackward);
     args_.problem = problem_;
     args_.w_hh = w_hh(call);
     args_.masks = masks(call);
@@ -178,7 +174,7 @@ class Backward : Job {
     args_.d_reset_state = state_results(call, "d_reset_", call.has_result("d_reset_h"));
   }
 
-  Status launch(cudaStream_t stream) const { return run(Pass::kBackward, stream, args_); }
+  Status launch(cudaStream_t stream) const { return run(args_, stream); }
 
  private:
   BackwardArgs args_ = {};
@@ -188,6 +184,11 @@ class Backward : Job {
 
 std::vector<Target> targets() {
   return {Handlers<Forward>::target(), Handlers<Backward>::target()};
+}
+
+Arithmetic arithmetic(bool tensor_cores, bool split) {
+  if (!tensor_cores) return Arithmetic::kFma;
+  return split ? Arithmetic::kSplit : Arithmetic::kTensorCore;
 }
 
 std::optional<CellKind> parse_cell(std::string_view name) {

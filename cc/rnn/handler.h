@@ -15,4 +15,7 @@ std::vector<Target> targets();
 // "lstm", "gru", "tanh" or "relu".
 std::optional<CellKind> parse_cell(std::string_view name);
 
+// From the attributes of those names.
+Arithmetic arithmetic(bool tensor_cores, bool split);
+
 }  // namespace jaxgpu::rnn

@@ -1,36 +1,65 @@
-// The recurrence kernels' entry points. Each only enqueues work, and needs a problem with at least
-// one row and one unit.
+// The recurrence kernels' entry points, for ForwardArgs or BackwardArgs. Each only enqueues work,
+// and needs a problem with at least one row and one unit, and a schedule from the planner.
 #pragma once
 
-#include <cstddef>
+#include <variant>
 
 #include "common/device.h"
 #include "common/status.h"
 #include "rnn/problem.h"
+#include "rnn/stepwise_tiling.h"
 #include "rnn/tiling.h"
+#include "rnn/wide_tiling.h"
 
 namespace jaxgpu::rnn {
 
-// Hopper only, with at least one step, on a schedule from the planner.
-Status run_resident(const ForwardArgs&, const Schedule&, const Device&, cudaStream_t);
-Status run_resident(const BackwardArgs&, const Schedule&, const Device&, cudaStream_t);
+namespace tiny {
 
-enum class Arithmetic { kTensorCore, kFma };
+inline constexpr int kMostPitch = kWarpSize;
 
-// The stepwise forward pass reads h from one [N, R, B, H] array while it writes the other.
-struct StepwiseScratch {
-  void* h[2];
-
-  static int64_t bytes(const Problem& problem) {
-    return 2 * problem.layers() * problem.batch * problem.pitch * size_of(problem.dtype);
-  }
-
-  StepwiseScratch(const Problem& problem, void* scratch)
-      : h{scratch, static_cast<std::byte*>(scratch) + bytes(problem) / 2} {}
+struct Schedule {
+  bool exact;  // For float32: whether the activations keep its accuracy.
 };
 
-// Any size, on any GPU.
-Status run_stepwise(const ForwardArgs&, const StepwiseScratch&, Arithmetic, cudaStream_t);
-Status run_stepwise(const BackwardArgs&, Arithmetic, cudaStream_t);
+template <class Args>
+Status run(const Args&, const Schedule&, cudaStream_t);
+
+}  // namespace tiny
+
+template <class Args>
+Status run_resident(const Args&, const Schedule&, const Device&, cudaStream_t);
+
+namespace wide {
+
+template <class Args>
+Status run(const Args&, const Schedule&, void* rings, const Device&, cudaStream_t);
+
+}  // namespace wide
+
+namespace stepwise {
+
+template <class Args>
+Status run_by_mma(const Args&, const Schedule&, void* scratch, const Device&, cudaStream_t);
+template <class Args>
+Status run_by_fma(const Args&, void* scratch, const Device&, cudaStream_t);
+
+}  // namespace stepwise
+
+// A kernel, and how it divides the work.
+using Plan = std::variant<tiny::Schedule, Schedule, wide::Schedule, stepwise::Schedule>;
+
+// `scratch` holds wide::ring_bytes or stepwise::scratch_bytes, whichever the plan needs.
+template <class Args>
+Status run(const Args& args, const Plan& plan, void* scratch, const Device& device,
+           cudaStream_t stream) {
+  if (const auto* s = std::get_if<tiny::Schedule>(&plan)) return tiny::run(args, *s, stream);
+  if (const auto* s = std::get_if<Schedule>(&plan)) return run_resident(args, *s, device, stream);
+  if (const auto* s = std::get_if<wide::Schedule>(&plan)) {
+    return wide::run(args, *s, scratch, device, stream);
+  }
+  const auto& s = std::get<stepwise::Schedule>(plan);
+  return s.arithmetic == Arithmetic::kFma ? stepwise::run_by_fma(args, scratch, device, stream)
+                                          : stepwise::run_by_mma(args, s, scratch, device, stream);
+}
 
 }  // namespace jaxgpu::rnn

@@ -1,3 +1,4 @@
+// Costs are in cycles. Their constants are fitted to the output of benchmarks/sweep_schedules.cu.
 #include "rnn/planner.h"
 
 #include <algorithm>
@@ -7,10 +8,6 @@
 namespace jaxgpu::rnn {
 namespace {
 
-Geometry geometry_of(const Problem& problem, Pass pass, const Tiling& tiling) {
-  return geometry(tiling, pass, gate_count(problem.cell), size_of(problem.dtype));
-}
-
 // Parts that are nearly as busy as the busiest still get in its way.
 double soft_maximum(std::initializer_list<double> loads) {
   double sum = 0;
@@ -18,104 +15,156 @@ double soft_maximum(std::initializer_list<double> loads) {
   return std::sqrt(std::sqrt(sum));
 }
 
-template <class S>
-std::optional<S> cheapest(const std::vector<S>& schedules, const Problem& problem, Pass pass,
-                          const Device& device) {
-  if (schedules.empty()) return std::nullopt;
-  return *std::min_element(schedules.begin(), schedules.end(), [&](const S& a, const S& b) {
-    return cycles_per_step(problem, pass, a, device) < cycles_per_step(problem, pass, b, device);
-  });
-}
+// For each kernel, `add_` lists the schedules that fit, and `cost` prices a step of one.
+class Model {
+ public:
+  Model(const Problem& problem, Pass pass, const Device& device)
+      : problem_(problem),
+        pass_(pass),
+        device_(device),
+        gates_(gate_count(problem.cell)),
+        size_(size_of(problem.dtype)),
+        steps_(std::max(problem.steps, 1)) {}
 
-}  // namespace
+  void add_tiny(Arithmetic arithmetic, std::vector<Plan>& plans) const {
+    if (problem_.pitch > tiny::kMostPitch) return;
+    plans.push_back(tiny::Schedule{size_ == 4 && arithmetic != Arithmetic::kTensorCore});
+  }
 
-std::vector<Schedule> resident_schedules(const Problem& problem, Pass pass, const Device& device) {
-  std::vector<Schedule> schedules;
-  for (int index = 0; index < kTilingCount; ++index) {
-    const Tiling& tiling = kTilings[index];
-    const Geometry g = geometry_of(problem, pass, tiling);
-    if (tiling.width < problem.pitch || device.clusters[g.blocks] == 0) continue;
+  double cost(const tiny::Schedule&) const {
+    const double issue = 90 + gates_ * problem_.pitch;
+    const int64_t warps = ceil_div(problem_.layers() * problem_.batch, 4 * device_.multiprocessors);
+    return std::max(issue + 150, warps * issue) + warps * 2000. / steps_;
+  }
 
-    const int row_threads = tiling.units / tiling.thread_units;
-    for (int rows = 1; rows <= kTileRows; ++rows) {
-      if (rows * row_threads % kWarpSize != 0) continue;
-      const int tile_warps = rows * row_threads / kWarpSize;
-      for (int tiles = 1; tiles <= std::min(kMaxTiles, kCellWarps / tile_warps); ++tiles) {
-        if (g.shared_bytes(tiles) > device.shared_bytes) break;
-        schedules.push_back({index, tiles, rows, tile_warps});
+  void add_resident(bool split, std::vector<Plan>& plans) const {
+    for (int index = 0; index < kTilingCount; ++index) {
+      const Tiling& tiling = kTilings[index];
+      const Geometry g = geometry(tiling, pass_, gates_, size_);
+      if (tiling.width < problem_.pitch || device_.clusters[g.blocks] == 0) continue;
+      if (split && !tiling.can_split()) continue;
+
+      const int row_threads = tiling.units / tiling.thread_units;
+      for (int rows = 1; rows <= kTileRows; ++rows) {
+        if (rows * row_threads % kWarpSize != 0) continue;
+        const int tile_warps = rows * row_threads / kWarpSize;
+        for (int tiles = 1; tiles <= std::min(kMaxTiles, kCellWarps / tile_warps); ++tiles) {
+          if (g.shared_bytes(tiles) > device_.shared_bytes) break;
+          plans.push_back(Schedule{index, tiles, rows, tile_warps, split});
+        }
       }
     }
   }
-  return schedules;
-}
 
-// The constants are fitted to the output of benchmarks/sweep_schedules.cu.
-double cycles_per_step(const Problem& problem, Pass pass, const Schedule& schedule,
-                       const Device& device) {
-  const Tiling& tiling = kTilings[schedule.tiling];
-  const Geometry g = geometry_of(problem, pass, tiling);
-  const int gates = gate_count(problem.cell), size = size_of(problem.dtype), tiles = schedule.tiles;
+  double cost(const Schedule& schedule) const {
+    const Tiling& tiling = kTilings[schedule.tiling];
+    const Geometry g = geometry(tiling, pass_, gates_, size_);
+    const int tiles = schedule.tiles;
 
-  // One tile's turn in each part of a multiprocessor, whose four schedulers work side by side.
-  const double slabs = ceil_div(g.panels * g.splits, 4) * g.warp_slabs;
-  const double multiply = 280 + 33 * slabs + g.spill_bytes / 160.;
-  const double cell_warp = 25 * tiling.thread_units * gates;
-  const int bytes_sent = tiling.width * schedule.rows * (g.remote_sums ? 4 : size);
-  const double exchange = g.blocks > 1 ? bytes_sent / 18. : 0;
+    // One tile's turn in each part of a multiprocessor, whose four schedulers work side by side.
+    const double slabs = ceil_div(g.panels * g.splits, 4) * g.warp_slabs;
+    const double multiply = 280 + (schedule.split ? 99 : 33) * slabs + g.spill_bytes / 160.;
+    const double cell_warp = (schedule.split ? 33 : 25) * tiling.thread_units * gates_;
+    const int bytes_sent = tiling.width * schedule.rows * (g.remote_sums ? 4 : size_);
+    const double exchange = g.blocks > 1 ? bytes_sent / 18. : 0;
+    const int bytes_stored =
+        schedule.rows * std::min(tiling.units, problem_.pitch) * gates_ * size_;
 
-  // A step lasts as long as one tile's round trip, or as the busiest part needs for all the tiles.
-  const double round_trip = multiply + cell_warp * ceil_div(schedule.tile_warps, 4) + exchange +
-                            (g.blocks > 1 ? 130 : 40);
-  const double step = soft_maximum({
-      round_trip,
-      tiles * multiply,
-      tiles * exchange * 1.5,
-      ceil_div(tiles * schedule.tile_warps, 4) * cell_warp * 1.7,
-      tiles * schedule.rows * std::min(tiling.units, problem.pitch) * gates * size / 5.,  // Memory.
-  });
+    // A step lasts as long as one tile's round trip, or as the busiest part needs for all tiles.
+    const double round_trip = multiply + cell_warp * ceil_div(schedule.tile_warps, 4) + exchange +
+                              (g.blocks > 1 ? 130 : 40);
+    const double step = soft_maximum({
+        round_trip,
+        tiles * multiply,
+        tiles * exchange * 1.5,
+        ceil_div(tiles * schedule.tile_warps, 4) * cell_warp * 1.7,
+        tiles * bytes_stored / 5.,
+    });
 
-  const double load_weights = tiling.width * tiling.units * gates * size / 12.5;
-  const int64_t clusters = problem.layers() * schedule.clusters_per_layer(problem);
-  return ceil_div(clusters, device.clusters[g.blocks]) * (step + load_weights / problem.steps);
-}
-
-std::vector<wide::Schedule> wide_schedules(const Problem& problem, Pass pass,
-                                           const Device& device) {
-  std::vector<wide::Schedule> schedules;
-  for (int rows = kTileRows; rows <= wide::kMaxRows; rows *= 2) {
-    const wide::Geometry g = wide::geometry(problem, pass, rows);
-    if (g.shared_bytes() > device.shared_bytes) continue;
-    const int64_t most =
-        std::min({int64_t{device.clusters[1] / g.blocks}, wide::job_count(problem, rows),
-                  wide::ring_bytes(problem, pass) / wide::kRingSlots / g.slot_bytes});
-    for (int teams = 1; teams <= most; ++teams) schedules.push_back({rows, teams});
+    const double load_weights = tiling.width * tiling.units * gates_ * size_ / 12.5;
+    const int64_t clusters = problem_.layers() * schedule.clusters_per_layer(problem_);
+    return ceil_div(clusters, device_.clusters[g.blocks]) * (step + load_weights / steps_);
   }
-  return schedules;
+
+  void add_wide(std::vector<Plan>& plans) const {
+    for (int rows = kTileRows; rows <= wide::kMaxRows; rows *= 2) {
+      const wide::Geometry g = wide::geometry(problem_, pass_, rows);
+      if (g.shared_bytes() > device_.shared_bytes) continue;
+      const int64_t most =
+          std::min({int64_t{device_.multiprocessors / g.blocks}, wide::job_count(problem_, rows),
+                    wide::ring_bytes(problem_, pass_) / wide::kRingSlots / g.slot_bytes});
+      for (int teams = 1; teams <= most; ++teams) plans.push_back(wide::Schedule{rows, teams});
+    }
+  }
+
+  double cost(const wide::Schedule& schedule) const {
+    const wide::Geometry g = wide::geometry(problem_, pass_, schedule.rows);
+    // A fixed time for the trip through L2 and the cells, then the operand's bytes. Going back,
+    // these are so many that the product hides behind them.
+    const int instructions = 2 * g.slabs * g.budget.panels * schedule.rows / kTileRows;
+    const double step =
+        1500 + g.slot_bytes / 36. + (pass_ == Pass::kForward ? 2 * instructions : 0);
+    const double load_weights = 4000 + wide::kUnits * gates_ * problem_.pitch * size_ / 8.;
+    return ceil_div(wide::job_count(problem_, schedule.rows), schedule.teams) * step +
+           ceil_div(problem_.layers(), schedule.teams) * load_weights / steps_;
+  }
+
+  void add_stepwise(Arithmetic arithmetic, std::vector<Plan>& plans) const {
+    plans.push_back(stepwise::Schedule{arithmetic, stepwise::kLeastRows});
+    if (arithmetic == Arithmetic::kFma) return;
+    for (int rows = 2 * stepwise::kLeastRows; rows <= stepwise::kMostRows; rows *= 2) {
+      const stepwise::Schedule schedule = {arithmetic, rows};
+      const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_, size_);
+      if (g.shared_bytes() <= device_.shared_bytes) plans.push_back(schedule);
+    }
+  }
+
+  double cost(const stepwise::Schedule& schedule) const {
+    const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_, size_);
+    const double depth_bytes = 1. * problem_.pitch * gates_ / g.panels * size_;
+    const double slowdown = schedule.arithmetic == Arithmetic::kFma     ? 16
+                            : schedule.arithmetic == Arithmetic::kSplit ? 3
+                                                                        : 1;
+    const double load = (g.m() + std::min(g.rows, problem_.batch)) * depth_bytes / 32;
+    const double multiply = slowdown * g.m() * g.rows * depth_bytes / 2000;
+    const double cells = 1000 + g.rows * g.units * gates_ / 3.;
+    return 3000 + ceil_div(g.tiles(problem_), device_.multiprocessors) *
+                      (soft_maximum({load, multiply}) + cells);
+  }
+
+ private:
+  const Problem& problem_;
+  Pass pass_;
+  const Device& device_;
+  int gates_, size_, steps_;
+};
+
+}  // namespace
+
+std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
+                             const Device& device) {
+  const Model model(problem, pass, device);
+  const Arithmetic arithmetic = device.has_mma() ? limits.arithmetic : Arithmetic::kFma;
+  std::vector<Plan> plans;
+  model.add_tiny(limits.arithmetic, plans);
+  model.add_stepwise(arithmetic, plans);
+  if (device.is_hopper() && !limits.portable && arithmetic != Arithmetic::kFma) {
+    model.add_resident(arithmetic == Arithmetic::kSplit, plans);
+    if (arithmetic == Arithmetic::kTensorCore && limits.has_ring) model.add_wide(plans);
+  }
+  return plans;
 }
 
-double cycles_per_step(const Problem& problem, Pass pass, const wide::Schedule& schedule,
-                       const Device&) {
-  const wide::Geometry g = wide::geometry(problem, pass, schedule.rows);
-  // A fixed time for the trip through L2 and the cells, then the operand's bytes. Going back, these
-  // are so many that the product hides behind them.
-  const int instructions = 2 * g.slabs * g.budget.panels * schedule.rows / kTileRows;
-  const double step = 1500 + g.slot_bytes / 36. + (pass == Pass::kForward ? 2 * instructions : 0);
-  return ceil_div(wide::job_count(problem, schedule.rows), schedule.teams) * step;
+double cycles_per_step(const Problem& problem, Pass pass, const Plan& plan, const Device& device) {
+  const Model model(problem, pass, device);
+  return std::visit([&](const auto& schedule) { return model.cost(schedule); }, plan);
 }
 
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
-  if (!limits.tensor_cores || !device.has_mma()) return {{}, {}, Arithmetic::kFma};
-  Plan best = {{}, {}, Arithmetic::kTensorCore};
-  if (limits.portable || !device.is_hopper() || problem.steps == 0) return best;
-
-  // A single step reads each weight once, so nothing is gained by first bringing them on chip.
-  if (problem.steps == 1 && pass == Pass::kForward) return best;
-  best.resident = cheapest(resident_schedules(problem, pass, device), problem, pass, device);
-  // Loading the wide kernel's weights costs about as much as a few launches of the stepwise one.
-  if (!best.resident && limits.has_ring && problem.steps >= 4) {
-    best.wide = cheapest(wide_schedules(problem, pass, device), problem, pass, device);
-  }
-  return best;
+  const std::vector<Plan> plans = candidates(problem, pass, limits, device);
+  std::vector<double> costs;
+  for (const Plan& p : plans) costs.push_back(cycles_per_step(problem, pass, p, device));
+  return plans[std::min_element(costs.begin(), costs.end()) - costs.begin()];
 }
 
 }  // namespace jaxgpu::rnn

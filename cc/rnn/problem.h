@@ -12,6 +12,9 @@ namespace jaxgpu::rnn {
 enum class CellKind { kLstm, kGru, kTanh, kRelu };
 enum class Pass { kForward, kBackward };
 
+// How the recurrent product is taken. A split is three TF32 products, and is for float32 alone.
+enum class Arithmetic { kTensorCore, kSplit, kFma };
+
 // Column blocks in the weights.
 constexpr int gate_count(CellKind cell) {
   return cell == CellKind::kLstm ? 4 : cell == CellKind::kGru ? 3 : 1;
@@ -63,6 +66,8 @@ struct Residuals {
 };
 
 struct ForwardArgs {
+  static constexpr Pass kPass = Pass::kForward;
+
   Problem problem;
   const void* projection;  // [..., R, G, H]: x @ w_ih
   const void* w_hh;        // [N, R, H, G, H]
@@ -71,12 +76,14 @@ struct ForwardArgs {
   States<const float> initial;      // optional
   States<const float> reset_state;  // optional
 
-  void* y;  // [..., R, H]
-  States<float> final;
+  void* y;                           // [..., R, H]
+  States<float> final;               // May be the same buffers as `initial`.
   Residuals<void, float> residuals;  // Null for inference.
 };
 
 struct BackwardArgs {
+  static constexpr Pass kPass = Pass::kBackward;
+
   Problem problem;
   const void* w_hh;
   Masks masks;

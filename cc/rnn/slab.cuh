@@ -7,8 +7,8 @@
 #pragma once
 
 #include "common/integer.h"
-#include "common/mma.cuh"
-#include "common/packed.cuh"
+#include "common/memory.cuh"
+#include "common/split.cuh"
 #include "rnn/tiling.h"
 
 namespace jaxgpu::rnn {
@@ -65,11 +65,12 @@ struct Fragments {
 
   Fragments() = default;
 
-  __device__ explicit Fragments(const Slab<T>& slab) {
+  // Split arithmetic needs all the bits.
+  __device__ Fragments(const Slab<T>& slab, bool split) {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
-      const auto even = round_for_mma(slab.rows[2 * pair]);
-      const auto odd = round_for_mma(slab.rows[2 * pair + 1]);
+      const auto row = [&](int m) { return split ? slab.rows[m] : round_for_mma(slab.rows[m]); };
+      const auto even = row(2 * pair), odd = row(2 * pair + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         a[pair][half] = {{even.words[2 * half], odd.words[2 * half], even.words[2 * half + 1],
@@ -107,6 +108,33 @@ class PanelSums {
 
  private:
   float d_[2][kChains][4] = {};
+};
+
+// The same in split arithmetic. With kChains = 2 the two cross products are summed apart.
+template <int kChains>
+class SplitPanelSums {
+ public:
+  __device__ void add(Fragments<float> weights, const Chunk<float>& operand) {
+    compute_now(weights);  // Or their low pieces would be kept, in registers that are not there.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, pair = i % 2;
+      split_mma(main_[pair], cross_[pair][0], cross_[pair][kChains - 1], weights.a[pair][half],
+                operand, half);
+    }
+  }
+
+  __device__ Packed<float, 4> row(int odd) const {
+    return Packed<float, 4>::from([&](int m) {
+      const auto& cross = cross_[m / 2];
+      const int i = m % 2 * 2 + odd;
+      return join_split_mma(main_[m / 2][i],
+                            kChains == 1 ? cross[0][i] : cross[0][i] + cross[kChains - 1][i]);
+    });
+  }
+
+ private:
+  float main_[2][4] = {}, cross_[2][kChains][4] = {};
 };
 
 }  // namespace jaxgpu::rnn

@@ -17,11 +17,12 @@
 namespace jaxgpu::rnn {
 
 // A tiling's geometry for one cell, dtype and pass, as constants that device code can use.
-template <class Cell_, class T_, Pass kPass_, int kTiling>
+template <class Cell_, class T_, Pass kPass_, int kTiling, bool kSplit_>
 struct Layout {
   using Cell = Cell_;
   using T = T_;
   static constexpr Pass kPass = kPass_;
+  static constexpr bool kSplit = kSplit_;
   static constexpr int kUnits = kTilings[kTiling].units;
   static constexpr int kThreadUnits = kTilings[kTiling].thread_units;
   static constexpr Geometry kGeometry = geometry(kTilings[kTiling], kPass, Cell::kGates, sizeof(T));
@@ -34,7 +35,7 @@ struct Layout {
   static constexpr int kLeanCellRegisters =
       (kThreadUnits == 2 ? 88 : 96) + (kPass == Pass::kBackward ? 8 : 0);
   static constexpr int kMultiplierRegisters =
-      std::clamp(kWeightRegisters + 48, 128, 256 - kLeanCellRegisters);
+      std::clamp(kWeightRegisters + (kSplit ? 72 : 48), 128, 256 - kLeanCellRegisters);
   static constexpr int kCellRegisters = 256 - kMultiplierRegisters;
 };
 
@@ -142,7 +143,7 @@ class CellPort : Exchange<L> {
     const Turn turn = {tile_, round};
     const uint32_t to = operand_ + Base::stage(turn) +
                         (Base::operand_offset(0, gate * L::kUnits) - Base::kOperandStart);
-    const auto rounded = round_for_mma(values);
+    const auto rounded = L::kSplit ? values : round_for_mma(values);
     if constexpr (kG.remote_operand) {
 #pragma unroll
       for (int block = 0; block < L::kBlocks; ++block) {

@@ -15,7 +15,8 @@
 #include "common/activation.cuh"
 #include "common/device.h"
 #include "common/launch.cuh"
-#include "rnn/cursor.cuh"
+#include "rnn/cell_warps.cuh"
+#include "rnn/kernels.h"
 #include "rnn/sm90_exchange.cuh"
 
 namespace jaxgpu::rnn {
@@ -30,8 +31,10 @@ class Multiplier {
   static constexpr Geometry kG = L::kGeometry;
   static constexpr int kSpilledSlabs = kG.warp_slabs - kG.held_slabs;
   static constexpr int kFragmentBytes = kWarpSize * sizeof(Chunk<T>);
-  using Sums =
-      PanelSums<L::kMultiplierRegisters - L::kWeightRegisters >= 40 && kSpilledSlabs == 0 ? 2 : 1>;
+  static constexpr int kSpareRegisters = L::kMultiplierRegisters - L::kWeightRegisters;
+  static constexpr int kChains =
+      kSpareRegisters >= (L::kSplit ? 56 : 40) && kSpilledSlabs == 0 ? 2 : 1;
+  using Sums = std::conditional_t<L::kSplit, SplitPanelSums<kChains>, PanelSums<kChains>>;
 
  public:
   // Loads this warp's weights, to registers as far as they go and then to `spill_area`.
@@ -98,7 +101,8 @@ class Multiplier {
     const int pitch = L::Cell::kGates * problem.pitch;
     const bool inside = has_panel(p) && row < problem.pitch && unit < problem.pitch;
     return Fragments<T>(Slab<T>::template load<L::kPass>(
-        w_hh + (row * pitch + gate * problem.pitch + unit), pitch, inside));
+                            w_hh + (row * pitch + gate * problem.pitch + unit), pitch, inside),
+                        L::kSplit);
   }
 
   // Each lane reads back only what it wrote, so this needs no barrier.
@@ -130,10 +134,9 @@ class Multiplier {
   Fragments<T> held_[kG.warp_panels][kG.held_slabs];
 };
 
-// `Cells` is a pass's cell warps: one of the types in cell_warps.cuh.
-template <class Cells, class L>
+template <class L, class Args>
 __global__ void __launch_bounds__(kResidentThreads, 1)
-    resident_kernel(const __grid_constant__ typename Cells::Args args, const Schedule schedule) {
+    resident_kernel(const __grid_constant__ Args args, const Schedule schedule) {
   extern __shared__ __align__(128) uint8_t shared[];
   const uint32_t spill_area = sm90::shared_address(shared);
   const Problem& problem = args.problem;
@@ -142,6 +145,9 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
   const int clusters_per_layer = schedule.clusters_per_layer(problem);
   const int layer = cluster / clusters_per_layer;
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells ptxas that it is uniform.
+  const int rows = schedule.tiles * schedule.rows;
+  const Place corner = {layer, cluster % clusters_per_layer * int64_t{rows}, rank * L::kUnits};
+  const Span span(problem, args.masks, L::kPass, corner, rows);
 
   const Exchange<L> exchange(spill_area + L::kGeometry.spill_bytes, schedule);
   if (warp < kMultiplierWarps) {
@@ -150,7 +156,7 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
       const auto* w_hh = static_cast<const typename L::T*>(args.w_hh) +
                          int64_t{layer} * L::Cell::kGates * problem.pitch * problem.pitch;
       Multiplier<L>(problem, w_hh, rank, warp, spill_area)
-          .run(exchange, rank, schedule, problem.steps);
+          .run(exchange, rank, schedule, span.steps);
     }
   } else {
     sm90::shrink_registers<L::kCellRegisters>();
@@ -159,31 +165,50 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
       const int thread = threadIdx.x - (kMultiplierWarps + tile * schedule.tile_warps) * kWarpSize;
       const int row = thread * L::kThreadUnits / L::kUnits;
       const int unit = thread * L::kThreadUnits % L::kUnits;
-      const int64_t tile_of_layer = cluster % clusters_per_layer * int64_t{schedule.tiles} + tile;
-      const Place place = {layer, tile_of_layer * schedule.rows + row, rank * L::kUnits + unit};
-      Cells::template run<L>(args, place, CellPort<L>(exchange, rank, tile, row, unit));
+      const Place place = {layer, corner.row + tile * schedule.rows + row, corner.unit + unit};
+      run_cells<L>(args, place, span, CellPort<L>(exchange, rank, tile, row, unit));
     }
   }
   exchange.close();
 }
 
-template <class Cells, int kTiling = 0>
-Status launch_resident(const typename Cells::Args& args, const Schedule& schedule,
-                       const Device& device, cudaStream_t stream) {
+template <class L, class Args>
+Status launch_clusters(const Args& args, const Schedule& schedule, const Device& device,
+                       cudaStream_t stream) {
+  const auto kernel = resident_kernel<L, Args>;
+  const int64_t clusters = args.problem.layers() * schedule.clusters_per_layer(args.problem);
+  const Grid grid = {clusters * L::kBlocks, kResidentThreads,
+                     L::kGeometry.shared_bytes(schedule.tiles), L::kClustered ? L::kBlocks : 0};
+  JAXGPU_TRY(allow_large_launches(kernel, device.shared_bytes));
+  return launch(kernel, grid, stream, args, schedule);
+}
+
+template <int kTiling, class Args>
+Status launch_tiling(const Args& args, const Schedule& schedule, const Device& device,
+                     cudaStream_t stream) {
   if constexpr (kTiling + 1 < kTilingCount) {
     if (schedule.tiling != kTiling) {
-      return launch_resident<Cells, kTiling + 1>(args, schedule, device, stream);
+      return launch_tiling<kTiling + 1>(args, schedule, device, stream);
+    }
+  }
+  if constexpr (kTilings[kTiling].can_split()) {
+    if (schedule.split) {
+      return with_cell<ExactMath>(args.problem, [&](auto cell) {
+        using L = Layout<decltype(cell), float, Args::kPass, kTiling, true>;
+        return launch_clusters<L>(args, schedule, device, stream);
+      });
     }
   }
   return with_types<FastMath>(args.problem, [&](auto cell, auto element) {
-    using L = Layout<decltype(cell), decltype(element), Cells::kPass, kTiling>;
-    const auto kernel = resident_kernel<Cells, L>;
-    const int64_t clusters = args.problem.layers() * schedule.clusters_per_layer(args.problem);
-    const Grid grid = {clusters * L::kBlocks, kResidentThreads,
-                       L::kGeometry.shared_bytes(schedule.tiles), L::kClustered ? L::kBlocks : 0};
-    JAXGPU_TRY(allow_large_launches(kernel, device.shared_bytes));
-    return launch(kernel, grid, stream, args, schedule);
+    using L = Layout<decltype(cell), decltype(element), Args::kPass, kTiling, false>;
+    return launch_clusters<L>(args, schedule, device, stream);
   });
+}
+
+template <class Args>
+Status run_resident(const Args& args, const Schedule& schedule, const Device& device,
+                    cudaStream_t stream) {
+  return launch_tiling<0>(args, schedule, device, stream);
 }
 
 }  // namespace jaxgpu::rnn

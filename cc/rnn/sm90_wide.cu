@@ -7,7 +7,7 @@
 #include "common/launch.cuh"
 #include "common/sm90.cuh"
 #include "rnn/cell_warps.cuh"
-#include "rnn/sm90_wide.h"
+#include "rnn/kernels.h"
 #include "rnn/sm90_wide_weights.cuh"
 
 namespace jaxgpu::rnn::wide {
@@ -45,14 +45,16 @@ struct Launch {
     return {rings, team(), schedule.rows, geometry};
   }
 
-  // Calls visit(layer, first row) for each of the team's jobs. They are neighbours, so that they
-  // mostly share their weights.
-  template <class Visit>
-  __device__ void for_each_job(Visit visit) const {
+  // Calls visit(corner, span) for each of the team's jobs. They are neighbours, so that they mostly
+  // share their weights.
+  template <class Args, class Visit>
+  __device__ void for_each_job(const Args& args, Visit visit) const {
     const int64_t end = jobs * (team() + 1) / schedule.teams;
 #pragma unroll 1
     for (int64_t job = jobs * team() / schedule.teams; job < end; ++job) {
-      visit(static_cast<int>(job / layer_jobs), static_cast<int>(job % layer_jobs) * schedule.rows);
+      const Place corner = {static_cast<int>(job / layer_jobs),
+                            static_cast<int>(job % layer_jobs) * schedule.rows, rank() * kUnits};
+      visit(corner, Span(args.problem, args.masks, Args::kPass, corner, schedule.rows));
     }
   }
 };
@@ -84,18 +86,20 @@ class Multiplier {
         split_(warp % g_.splits),
         first_row_(warp / g_.splits * kTiles * kTileRows) {}
 
-  __device__ void run(const Problem& problem, const void* w_hh) {
+  template <class Args>
+  __device__ void run(const Args& args) {
     int loaded = -1;
     uint32_t round = 0;
-    launch_.for_each_job([&](int layer, int) {
-      if (layer != loaded) {
-        const int64_t size = int64_t{L::Cell::kGates} * problem.pitch * problem.pitch;
-        weights_.load(static_cast<const T*>(w_hh) + layer * size, problem.pitch, launch_.rank(),
+    launch_.for_each_job(args, [&](Place corner, Span span) {
+      if (span.steps > 0 && corner.layer != loaded) {
+        const int pitch = args.problem.pitch;
+        const int64_t size = int64_t{L::Cell::kGates} * pitch * pitch;
+        weights_.load(static_cast<const T*>(args.w_hh) + corner.layer * size, pitch, launch_.rank(),
                       split_);
-        loaded = layer;
+        loaded = corner.layer;
       }
 #pragma unroll 1
-      for (int step = 0; step < problem.steps; ++step) multiply(round++);
+      for (int step = 0; step < span.steps; ++step) multiply(round++);
     });
   }
 
@@ -167,20 +171,19 @@ class Multiplier {
 
       // Roots are powers of two, so subtracting their bits divides them.
       const float inverse = __uint_as_float(2 * __float_as_uint(1.f) - root);
-      const auto factor = [&](uint32_t own) {
-        const float ratio = __uint_as_float(own) * inverse;
-        return ratio * ratio;
-      };
+      const auto ratio = [&](uint32_t own) { return __uint_as_float(own) * inverse; };
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const __half2 both = __float2half2_rn(factor(parcels[i].roots[tile]));
+        // Twice over, since the ratio's square would reach zero in float16 before the values do.
+        const __half2 both = __float2half2_rn(ratio(parcels[i].roots[tile]));
 #pragma unroll
         for (uint32_t& word : parcels[i].values[tile].words) {
-          word = bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(word), both));
+          word = bit_cast<uint32_t>(__hmul2(__hmul2(bit_cast<__half2>(word), both), both));
         }
       }
       if constexpr (!kFirst) {
-        const float factors[2] = {for_sums(factor(before), 0), for_sums(factor(before), 1)};
+        const float factor = ratio(before) * ratio(before);
+        const float factors[2] = {for_sums(factor, 0), for_sums(factor, 1)};
 #pragma unroll
         for (int i = 0; i < kPanels * kChains * 4; ++i) {
           sums.values[i / 4 / kChains][tile][i / 4 % kChains][i % 4] *= factors[i % 2];
@@ -297,36 +300,36 @@ class CellPort {
   int row_, k_;
 };
 
-template <class Cells, class L>
+template <class L, class Args>
 __global__ void __launch_bounds__(kThreads, 1)
-    wide_kernel(const __grid_constant__ typename Cells::Args args,
-                const __grid_constant__ Launch launch) {
+    wide_kernel(const __grid_constant__ Args args, const __grid_constant__ Launch launch) {
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells ptxas that it is uniform.
   if (warp < kMultiplierWarps) {
     sm90::grow_registers<L::kBudget.registers>();
-    Multiplier<L>(launch, warp).run(args.problem, args.w_hh);
+    Multiplier<L>(launch, warp).run(args);
   } else {
     sm90::shrink_registers<256 - L::kBudget.registers>();
     if (warp * kWarpSize >= launch.threads()) return;
     const int row = (threadIdx.x - kMultiplierThreads) * 2 / kUnits,
               unit = threadIdx.x * 2 % kUnits;
     uint32_t round = 0;
-    launch.for_each_job([&](int layer, int first_row) {
-      const Place place = {layer, first_row + row, launch.rank() * kUnits + unit};
-      Cells::template run<L>(args, place,
-                             CellPort<L>(launch, round, args.problem.steps, row, unit));
-      round += args.problem.steps;
+    launch.for_each_job(args, [&](Place corner, Span span) {
+      const Place place = {corner.layer, corner.row + row, corner.unit + unit};
+      run_cells<L>(args, place, span, CellPort<L>(launch, round, span.steps, row, unit));
+      round += span.steps;
     });
   }
 }
 
-template <class Cells>
-Status launch_teams(typename Cells::Args args, const Schedule& schedule, void* rings,
-                    const Device& device, cudaStream_t stream) {
-  const Geometry g = geometry(args.problem, Cells::kPass, schedule.rows);
-  Launch launch = {schedule, g, rings,
-                   static_cast<int>(ceil_div(args.problem.batch, schedule.rows)),
-                   job_count(args.problem, schedule.rows)};
+}  // namespace
+
+template <class Args>
+Status run(const Args& args, const Schedule& schedule, void* rings, const Device& device,
+           cudaStream_t stream) {
+  const Geometry g = geometry(args.problem, Args::kPass, schedule.rows);
+  const Launch launch = {schedule, g, rings,
+                         static_cast<int>(ceil_div(args.problem.batch, schedule.rows)),
+                         job_count(args.problem, schedule.rows)};
   const size_t bytes = size_t{kRingSlots} * schedule.teams * g.slot_bytes;
   JAXGPU_TRY(
       cuda_status(cudaMemsetAsync(rings, kEmpty & 0xff, bytes, stream), "emptying the ring"));
@@ -334,26 +337,15 @@ Status launch_teams(typename Cells::Args args, const Schedule& schedule, void* r
   return with_types<FastMath>(args.problem, [&](auto cell, auto element) {
     using Cell = decltype(cell);
     using T = decltype(element);
-    const auto kernel = g.budget.tiles == 1 ? wide_kernel<Cells, Layout<Cell, T, Cells::kPass, 1>>
-                                            : wide_kernel<Cells, Layout<Cell, T, Cells::kPass, 2>>;
+    const auto kernel = g.budget.tiles == 1 ? wide_kernel<Layout<Cell, T, Args::kPass, 1>, Args>
+                                            : wide_kernel<Layout<Cell, T, Args::kPass, 2>, Args>;
     JAXGPU_TRY(allow_shared_memory(kernel, device.shared_bytes));
-    void* arguments[] = {&args, &launch};
-    return cuda_status(cudaLaunchCooperativeKernel(kernel, schedule.teams * g.blocks, kThreads,
-                                                   arguments, g.shared_bytes(), stream),
-                       "launching the wide kernel");
+    return launch_together(kernel, {schedule.teams * g.blocks, kThreads, g.shared_bytes()}, stream,
+                           args, launch);
   });
 }
 
-}  // namespace
-
-Status run(const ForwardArgs& args, const Schedule& schedule, void* rings, const Device& device,
-           cudaStream_t stream) {
-  return launch_teams<ForwardCells>(args, schedule, rings, device, stream);
-}
-
-Status run(const BackwardArgs& args, const Schedule& schedule, void* rings, const Device& device,
-           cudaStream_t stream) {
-  return launch_teams<BackwardCells>(args, schedule, rings, device, stream);
-}
+template Status run(const ForwardArgs&, const Schedule&, void*, const Device&, cudaStream_t);
+template Status run(const BackwardArgs&, const Schedule&, void*, const Device&, cudaStream_t);
 
 }  // namespace jaxgpu::rnn::wide

@@ -33,6 +33,9 @@ struct Tiling {
   int width;         // Serves H up to this.
   int units;         // U. A cluster has width / U blocks.
   int thread_units;  // Adjacent units of one row that a cell thread owns.
+
+  // Split arithmetic is bound by the product, so it has no use for fewer, busier cell threads.
+  constexpr bool can_split() const { return thread_units == 2; }
 };
 
 // Each is compiled for every cell, dtype and pass.
@@ -105,6 +108,7 @@ struct Schedule {
   int tiles;       // In a cluster. One tile's product overlaps another's cells and exchange.
   int rows;        // In a tile. Fewer than 8 wastes tensor-core work but shortens the rest.
   int tile_warps;  // Cell warps that serve a tile.
+  bool split;      // Whether the arithmetic is.
 
   __host__ __device__ int64_t clusters_per_layer(const Problem& problem) const {
     return ceil_div(problem.batch, tiles * rows);

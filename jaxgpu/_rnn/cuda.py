@@ -24,6 +24,8 @@ _MASKS = ("lengths", "resets")
 def _recurrence(operands: Avals, config: spec.Config) -> Recurrence:
     x = operands["x"]
     _, directions, _, _, hidden = operands["w_hh"].shape
+    is_accurate = x.dtype.itemsize == 4 and config.precision in _precision.ACCURATE_MODES
+    by_fma = is_accurate and config.precision == "ieee"
     return Recurrence(
         cell=config.cell,
         dtype=x.dtype,
@@ -34,14 +36,16 @@ def _recurrence(operands: Avals, config: spec.Config) -> Recurrence:
         reverse=config.reverse,
         cell_clip=config.cell_clip,
         portable=config.implementation == "portable",
-        tensor_cores=x.dtype.itemsize == 2 or config.precision not in _precision.ACCURATE_MODES,
+        tensor_cores=not by_fma,
+        split=is_accurate and not by_fma,
     )
 
 
-def _forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+def _forward(operands: Arrays, results: Names, config: spec.Config, by_xla: bool = False) -> Arrays:
     rnn = _recurrence(operands, config)
     w_ih, w_hh = _kernel_weights(rnn, operands)
-    inputs = {"projection": products.project(rnn, operands["x"], w_ih), "w_hh": w_hh}
+    projection = products.project(rnn, operands["x"], w_ih, by_xla=by_xla)
+    inputs = {"projection": projection, "w_hh": w_hh}
     inputs |= _present(operands, *_MASKS)
     for name, value in _present(operands, "bias", *_states("initial_", "reset_")).items():
         inputs[name] = _pad(rnn, value, -1)
@@ -119,15 +123,10 @@ def _explain(operands: Avals, config: spec.Config, device: Device, *, backward: 
     return _recurrence(operands, config).explain(device, backward=backward)
 
 
-def _workspace_bytes(operands: Avals, config: spec.Config) -> int:
-    return _recurrence(operands, config).workspace_bytes(backward=False)
-
-
-def _backward_workspace_bytes(operands: Avals, config: spec.Config) -> int:
+def _workspace_bytes(operands: Avals, config: spec.Config, *, backward: bool) -> int:
     rnn, features = _recurrence(operands, config), operands["x"].shape[-1]
-    return max(
-        rnn.workspace_bytes(backward=True), products.gradients_workspace_bytes(rnn, features)
-    )
+    of_products = products.workspace_bytes(rnn, features, backward=backward)
+    return max(rnn.workspace_bytes(backward=backward), of_products)
 
 
 def _residuals(operands: Avals, config: spec.Config) -> Shapes:
@@ -135,11 +134,15 @@ def _residuals(operands: Avals, config: spec.Config) -> Shapes:
 
 
 FORWARD = Kernel(
-    _forward, functools.partial(_explain, backward=False), _workspace_bytes, _residuals
+    _forward,
+    functools.partial(_explain, backward=False),
+    functools.partial(_workspace_bytes, backward=False),
+    _residuals,
+    run_for_export=functools.partial(_forward, by_xla=True),
 )
 BACKWARD = Kernel(
     _backward,
     functools.partial(_explain, backward=True),
-    _backward_workspace_bytes,
+    functools.partial(_workspace_bytes, backward=True),
     run_for_export=functools.partial(_backward, by_xla=True),
 )

@@ -55,10 +55,11 @@ def _compute(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
         return op.forward(operands, results, config)
     if config.implementation is not None:
         return projected.forward(operands, results, config)
+    # Outside jit, the residuals of both branches are kept. The checkpoint leaves the other none.
     outputs: Arrays = jax.lax.platform_dependent(
         operands,
         cuda=lambda operands: projected.forward(operands, results, config),
-        default=lambda operands: reference.forward(operands, results, config),
+        default=jax.checkpoint(lambda operands: reference.forward(operands, results, config)),
     )
     return outputs
 

@@ -1,25 +1,30 @@
 """The matrix products around the recurrence: the input projection, and the gradients that follow.
 
-They are XLA's, except for the gradients of a small layer. XLA may give a product to cuBLAS, whose
-workspace would be most of that layer's peak memory, so those take our own kernels.
+They are XLA's, except where ours are known to be better. `_is_ours` has the cases.
 """
-
-import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from jaxgpu.ffi.call import Arrays
-from jaxgpu.ffi.gemm import Operand, Product
+from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand, Product
 from jaxgpu.ffi.rnn import GATES, Recurrence
 
 CUBLAS_WORKSPACE_BYTES = 32 * 2**20
+_MOST_MEMORY_BOUND_PITCH = 512
+
+_SUBSCRIPTS = {
+    "projection": "nijd,ndrgh->nijrgh",
+    "d_x": "nijrgh,ndrgh->nijd",
+    "d_w_ih": "nijd,nijrgh->ndrgh",
+    "d_w_hh": "nijrp,nijrgh->nrpgh",
+}
+_OF_WEIGHTS = ("d_w_ih", "d_w_hh")
 
 
-def project(rnn: Recurrence, x: jax.Array, w_ih: jax.Array) -> jax.Array:
-    return _einsum(rnn, "nijd,ndrgh->nijrgh", x, w_ih)
+def project(rnn: Recurrence, x: jax.Array, w_ih: jax.Array, *, by_xla: bool) -> jax.Array:
+    return _multiply("projection", rnn, x.shape[-1], x, w_ih, by_xla)
 
 
 def gradients(
@@ -33,65 +38,86 @@ def gradients(
     by_xla: bool,
 ) -> Arrays:
     """d_x, and d_w_ih and d_w_hh in float32. XLA drops whichever is not wanted."""
-    own = _own_products(rnn, features=x.shape[-1])
-    if by_xla or not own:
-        summed = functools.partial(_einsum, rnn, dtype=jnp.float32)
-        return {
-            "d_x": _einsum(rnn, "nijrgh,ndrgh->nijd", d_projection, w_ih),
-            "d_w_ih": summed("nijd,nijrgh->ndrgh", x, d_projection),
-            "d_w_hh": summed("nijrp,nijrgh->nrpgh", h_before, d_recurrent),
-        }
-
-    def run(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        product = own[name]
-        return product.run({"a": a.reshape(product.a.shape), "b": b.reshape(product.b.shape)})["c"]
-
-    # Every direction against every other costs less, at this size, than moving them apart.
-    groups, _, *gates = w_ih.shape
-    pairs = run("d_w_hh", h_before, d_recurrent).reshape(groups, rnn.directions, rnn.pitch, *gates)
-    return {
-        "d_x": run("d_x", d_projection, w_ih).reshape(x.shape),
-        "d_w_ih": run("d_w_ih", x, d_projection).reshape(w_ih.shape),
-        "d_w_hh": jnp.stack([pairs[:, r, :, r] for r in range(rnn.directions)], axis=1),
+    factors = {
+        "d_x": (d_projection, w_ih),
+        "d_w_ih": (x, d_projection),
+        "d_w_hh": (h_before, d_recurrent),
     }
+    return {name: _multiply(name, rnn, x.shape[-1], *two, by_xla) for name, two in factors.items()}
 
 
-def gradients_workspace_bytes(rnn: Recurrence, features: int) -> int:
-    return max((p.workspace_bytes() for p in _own_products(rnn, features).values()), default=0)
+def workspace_bytes(rnn: Recurrence, features: int, *, backward: bool) -> int:
+    names = ("d_x", *_OF_WEIGHTS) if backward else ("projection",)
+    ours = [_product(name, rnn, features) for name in names if _is_ours(name, rnn, features)]
+    return max((product.workspace_bytes() for product in ours), default=0)
 
 
-def _own_products(rnn: Recurrence, features: int) -> dict[str, Product]:
-    """By gradient, or nothing if they are left to XLA."""
-    groups, tokens, units = rnn.tokens[0], rnn.steps * rnn.batch, rnn.directions * rnn.pitch
-    gates = GATES[rnn.cell] * units
-    if not rnn.tensor_cores or any(map(jax.export.is_symbolic_dim, (groups, tokens, features))):
-        return {}
-    widest = max(features, units)
-    if 4 * groups * max(tokens * gates, tokens * widest, gates * widest) > CUBLAS_WORKSPACE_BYTES:
-        return {}
-
-    def product(m: int, n: int, k: int, *, of_weights: bool) -> Product:
-        a, b = (Operand("tf32", rnn.dtype, groups, i, k, k_major=not of_weights) for i in (m, n))
-        return Product(
+def _multiply(
+    name: str, rnn: Recurrence, features: int, a: jax.Array, b: jax.Array, by_xla: bool
+) -> jax.Array:
+    """Sums are float32 whatever the result's dtype."""
+    if by_xla or not _is_ours(name, rnn, features):
+        is_accurate = rnn.split or not rnn.tensor_cores
+        return jnp.einsum(
+            _SUBSCRIPTS[name],
             a,
             b,
-            split_columns=min(m, n) if of_weights else n,
-            is_prepared=False,
-            float32_result=of_weights,
-            stages=None,
-            portable=rnn.portable,
+            precision=lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT,
+            preferred_element_type=jnp.float32 if name in _OF_WEIGHTS else None,
         )
 
-    return {
-        "d_x": product(tokens, features, gates, of_weights=False),
-        "d_w_ih": product(features, gates, tokens, of_weights=True),
-        "d_w_hh": product(units, gates, tokens, of_weights=True),
-    }
+    product = _product(name, rnn, features)
+    c = product.run({"a": a.reshape(product.a.shape), "b": b.reshape(product.b.shape)})["c"]
+    groups, gates = rnn.tokens[0], (rnn.directions, GATES[rnn.cell], rnn.pitch)
+    if name == "projection":
+        return c.reshape(*rnn.tokens, *gates)
+    if name == "d_x":
+        return c.reshape(*rnn.tokens, features)
+    if name == "d_w_ih":
+        return c.reshape(groups, features, *gates)
+    # Every direction has met every other, which costs less than moving them apart.
+    pairs = c.reshape(groups, rnn.directions, rnn.pitch, *gates)
+    return jnp.stack([pairs[:, r, :, r] for r in range(rnn.directions)], axis=1)
 
 
-def _einsum(
-    rnn: Recurrence, subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None
-) -> jax.Array:
-    """Sums are float32 whatever the result's dtype, which is the operands' by default."""
-    precision = lax.Precision.DEFAULT if rnn.tensor_cores else lax.Precision.HIGHEST
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+def _sizes(rnn: Recurrence) -> tuple[int, int, int, int]:
+    """Groups, then for each its tokens, units and gates."""
+    units = rnn.directions * rnn.pitch
+    return rnn.tokens[0], rnn.steps * rnn.batch, units, GATES[rnn.cell] * units
+
+
+def _is_ours(name: str, rnn: Recurrence, features: int) -> bool:
+    groups, tokens, units, gates = sizes = _sizes(rnn)
+    if any(jax.export.is_symbolic_dim(n) or n > MAX_DIMENSION for n in (*sizes, features)):
+        return False
+    if rnn.split:  # XLA has nothing as accurate on tensor cores.
+        return True
+    if name == "projection" or not rnn.tensor_cores:
+        return False
+    # Ours read 16-bit operands where they lie. XLA pads and transposes them first.
+    if name in _OF_WEIGHTS and rnn.dtype.itemsize == 2 and rnn.pitch <= _MOST_MEMORY_BOUND_PITCH:
+        return True
+    # XLA may turn to cuBLAS, whose workspace would be most of a small layer's peak memory.
+    widest = max(features, units)
+    largest = max(tokens * gates, tokens * widest, gates * widest)
+    return 4 * groups * largest <= CUBLAS_WORKSPACE_BYTES
+
+
+def _product(name: str, rnn: Recurrence, features: int) -> Product:
+    groups, tokens, units, gates = _sizes(rnn)
+    m, n, k = {
+        "projection": (tokens, gates, features),
+        "d_x": (tokens, features, gates),
+        "d_w_ih": (features, gates, tokens),
+        "d_w_hh": (units, gates, tokens),
+    }[name]
+    mode, of_weights = "highest" if rnn.split else "tf32", name in _OF_WEIGHTS
+    return Product(
+        Operand(mode, rnn.dtype, groups, m, k, k_major=not of_weights),
+        Operand(mode, rnn.dtype, groups, n, k, k_major=name == "d_x"),
+        split_columns=min(m, n) if of_weights else n,
+        is_prepared=False,
+        float32_result=of_weights,
+        stages=None,
+        portable=rnn.portable,
+    )

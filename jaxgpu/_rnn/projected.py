@@ -46,6 +46,8 @@ def _one_direction(given: Arrays, config: spec.Config) -> Arrays:
     def times(a: jax.Array, b: jax.Array, precision: str) -> jax.Array:
         if a.dtype != b.dtype:  # Not the other way, or a master's gradient would be narrowed.
             a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        if any(map(jax.export.is_symbolic_dim, a.shape)):  # Our product needs its gradient's K.
+            return jnp.matmul(a, b, precision="default" if precision == "tf32" else "highest")
         return matmul(a, b, precision=precision, implementation=config.implementation)
 
     plain = {name: v for name, v in given.items() if name not in ("w_hr", "initial_h", "reset_h")}

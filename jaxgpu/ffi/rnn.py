@@ -19,7 +19,7 @@ from jaxgpu.ffi.call import Arrays, Shapes, custom_call
 from jaxgpu.ffi.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
-    from _jaxgpu_cuda import Device
+    from _jaxgpu_cuda import Device, RnnPlan
 
 FORWARD = "jaxgpu_rnn_forward_v1"
 BACKWARD = "jaxgpu_rnn_backward_v1"
@@ -45,6 +45,7 @@ class Recurrence:
     cell_clip: float | None
     portable: bool
     tensor_cores: bool
+    split: bool = False  # For float32 on tensor cores: three TF32 products in place of one.
 
     @property
     def steps(self) -> int:
@@ -62,9 +63,9 @@ class Recurrence:
     @property
     def _has_ring(self) -> bool:
         """Whether the wide kernel may run. It needs scratch that stored programs may lack."""
-        if self.portable or not self.tensor_cores or jax.export.is_symbolic_dim(self.hidden):
+        if self.portable or self.split or not self.tensor_cores:
             return False
-        return self.pitch in _WIDE_PITCHES
+        return not jax.export.is_symbolic_dim(self.hidden) and self.pitch in _WIDE_PITCHES
 
     def workspace_bytes(self, *, backward: bool) -> int:
         """The wide kernel's ring, or the stepwise forward kernel's two copies of h."""
@@ -92,7 +93,10 @@ class Recurrence:
         if save:
             results |= self.residuals()
         scratch = self.workspace_bytes(backward=False)
-        return custom_call(FORWARD, operands, results, self._attributes(), scratch)
+        # Single steps come in loops, where XLA would otherwise copy the state after each.
+        parts = [part for part in "hc" if self.steps == 1 and f"initial_{part}" in operands]
+        in_place = {f"initial_{part}": f"final_{part}" for part in parts}
+        return custom_call(FORWARD, operands, results, self._attributes(), scratch, in_place)
 
     def backward(self, operands: Arrays, *, d_bias: bool, d_reset: bool) -> Arrays:
         results = {"d_projection": self._per_token(GATES[self.cell], self.pitch)}
@@ -106,8 +110,8 @@ class Recurrence:
         scratch = self.workspace_bytes(backward=True)
         return custom_call(BACKWARD, operands, results, self._attributes(), scratch)
 
-    def explain(self, device: Device, *, backward: bool) -> str:
-        plan = loader.extension().plan_rnn(
+    def plan(self, device: Device, *, backward: bool) -> RnnPlan:
+        plan: RnnPlan = loader.extension().plan_rnn(
             device,
             cell=self.cell,
             itemsize=self.dtype.itemsize,
@@ -118,15 +122,25 @@ class Recurrence:
             backward=backward,
             portable=self.portable,
             tensor_cores=self.tensor_cores,
+            split=self.split,
         )
-        if schedule := plan.resident:
+        return plan
+
+    def explain(self, device: Device, *, backward: bool) -> str:
+        plan = self.plan(device, backward=backward)
+        arithmetic = ", split arithmetic" if self.split else ""
+        if plan.kernel == "tiny":
+            return "tiny kernel, by FMA"
+        if plan.kernel == "resident":
             return (
-                f"resident Hopper kernel, {schedule.block_units} units a block, "
-                f"{schedule.tiles * schedule.rows} rows a cluster"
+                f"resident Hopper kernel, {plan.block_units} units a block, "
+                f"{plan.tiles * plan.rows} rows a cluster{arithmetic}"
             )
-        if wide := plan.wide:
-            return f"wide Hopper kernel, {wide.rows} rows a team, {wide.teams} at a time"
-        return f"stepwise kernel, {'on tensor cores' if plan.tensor_cores else 'by FMA'}"
+        if plan.kernel == "wide":
+            return f"wide Hopper kernel, {plan.rows} rows a team, {plan.teams} at a time"
+        if plan.tensor_cores:
+            return f"stepwise kernel, on tensor cores, {plan.rows} rows a tile{arithmetic}"
+        return "stepwise kernel, by FMA"
 
     def _per_token(self, *tail: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*self.tokens, self.directions, *tail), self.dtype)
@@ -148,5 +162,6 @@ class Recurrence:
             "cell_clip": np.float32(math.inf if self.cell_clip is None else self.cell_clip),
             "portable": self.portable,
             "tensor_cores": self.tensor_cores,
+            "split": self.split,
             "has_ring": self._has_ring,
         }

@@ -1,0 +1,231 @@
+// The stepwise kernel's product on tensor cores: cp.async fills a ring of stages, and mma.sync
+// empties it. The weights are mma's A, so that a few rows waste little.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/sm80.cuh"
+#include "common/split.cuh"
+#include "rnn/kernels.h"
+#include "rnn/slab.cuh"
+#include "rnn/stepwise.cuh"
+
+namespace jaxgpu::rnn::stepwise {
+
+// Collective. Copies kRows rows of kRowBytes, with zeros past `rows` and `columns`.
+template <int kRows, int kRowBytes, class T>
+__device__ __forceinline__ void copy_rectangle(uint32_t to, int to_pitch, const T* from,
+                                               int64_t from_pitch, int rows, int columns) {
+  constexpr int kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
+  static_assert(kThreads % kAcross == 0 && kRows % kDown == 0);
+  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunkSize<T>;
+  to += row * to_pitch + column * sizeof(T);
+  from += row * from_pitch + column;
+#pragma unroll
+  for (int i = 0; i < kRows; i += kDown) {
+    sm80::copy_or_zero(row + i < rows && column < columns, to + i * to_pitch,
+                       from + i * from_pitch);
+  }
+}
+
+// One mma's 16 values of m by 8 rows.
+template <class T, bool kSplit>
+struct FragmentSums {
+  float d[4] = {};
+
+  __device__ void add(const Chunk<T>& weights, const Chunk<T>& operands, int which) {
+    const auto b = round_for_mma(operands);
+    mma<T>(d, round_for_mma(weights).words, b.words[2 * which], b.words[2 * which + 1]);
+  }
+  __device__ float operator[](int i) const { return d[i]; }
+};
+
+// k may be long, so the main product is added up outside the tensor core, which would truncate.
+template <>
+struct FragmentSums<float, true> {
+  float main[4] = {}, cross[4] = {};
+
+  __device__ void add(const Chunk<float>& weights, const Chunk<float>& operands, int which) {
+    float product[4] = {};
+    split_mma(product, cross, cross, weights, operands, which);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) main[i] += product[i];
+  }
+  __device__ float operator[](int i) const { return join_split_mma(main[i], cross[i]); }
+};
+
+template <class Cell_, class T_, Pass kPass_, Arithmetic kArithmetic, int kRows>
+class MmaProduct {
+ public:
+  using Cell = Cell_;
+  using T = T_;
+  static constexpr Pass kPass = kPass_;
+  static constexpr Geometry kGeometry =
+      geometry({kArithmetic, kRows}, kPass, Cell::kGates, sizeof(T));
+  // Two, so that one's cells overlap the other's product, where the registers allow.
+  static constexpr int kBlocksAtOnce = kArithmetic == Arithmetic::kSplit || kRows == 32 ? 1 : 2;
+
+  template <class Await>
+  __device__ static void compute(const Factors<T>& f, uint8_t* shared, Await await_operand) {
+#if __CUDA_ARCH__ >= 800
+    const uint32_t ring = __cvta_generic_to_shared(shared);
+    const int turns = (f.depth + kDepth - 1) / kDepth;
+    const auto first_k = [&](int turn) {
+      return (f.from_the_end ? turns - 1 - turn : turn) * kDepth;
+    };
+
+    // The first weights travel while other blocks still work on the operand.
+#pragma unroll 1
+    for (int turn = 0; turn < min(turns, kG.stages - 1); ++turn) {
+      copy_weights(f, first_k(turn), ring + turn * kG.stage_bytes());
+    }
+    await_operand();
+#pragma unroll 1
+    for (int turn = 0; turn < kG.stages - 1; ++turn) {
+      if (turn < turns) copy_operand(f, first_k(turn), ring + turn * kG.stage_bytes());
+      sm80::commit_copies();
+    }
+
+    Sums sums;
+    int full = 0, spent = (kG.stages - 1) * kG.stage_bytes();
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      sm80::wait_for_copies<kG.stages - 2>(kG.stages - 2);
+      __syncthreads();
+      if (const int later = turn + kG.stages - 1; later < turns) {
+        copy_weights(f, first_k(later), ring + spent);
+        copy_operand(f, first_k(later), ring + spent);
+      }
+      sm80::commit_copies();
+      multiply(shared + full, sums);
+      spent = full;
+      full = full == (kG.stages - 1) * kG.stage_bytes() ? 0 : full + kG.stage_bytes();
+    }
+
+    __syncthreads();
+    store(sums, reinterpret_cast<float*>(shared));
+    __syncthreads();
+#else
+    __trap();  // The planner chooses FMA for these devices.
+#endif
+  }
+
+ private:
+  static constexpr Geometry kG = kGeometry;
+  static constexpr int kDepth = kG.depth_bytes / sizeof(T);
+  static constexpr int kWarpM = kG.m() / kG.warps_across, kWarpRows = kG.rows / kG.warps_down;
+  static_assert(kWarpM % 16 == 0 && kWarpRows % 16 == 0 && kG.depth_bytes % (32 * kG.splits) == 0);
+  using Sums = FragmentSums<T, kArithmetic == Arithmetic::kSplit>[kWarpM / 16][kWarpRows / 8];
+
+  __device__ static int warp() { return threadIdx.x / kWarpSize; }
+  __device__ static int first_m() { return warp() % kG.warps_across * kWarpM; }
+  __device__ static int first_row() { return warp() / kG.warps_across % kG.warps_down * kWarpRows; }
+  __device__ static int split() { return warp() / (kG.warps_across * kG.warps_down); }
+
+  __device__ static void copy_weights(const Factors<T>& f, int k, uint32_t stage) {
+    if constexpr (kPass == Pass::kForward) {
+      const T* first = f.weights + int64_t{k} * f.weight_pitch;
+#pragma unroll
+      for (int gate = 0; gate < kG.panels; ++gate) {
+        copy_rectangle<kDepth, kG.units * sizeof(T)>(stage + gate * kG.units * sizeof(T),
+                                                     kG.weight_pitch, first + gate * f.gate_pitch,
+                                                     f.weight_pitch, f.depth - k, f.units);
+      }
+    } else {
+      copy_rectangle<kG.units, kG.depth_bytes>(stage, kG.weight_pitch, f.weights + k,
+                                               f.weight_pitch, f.units, f.depth - k);
+    }
+  }
+
+  __device__ static void copy_operand(const Factors<T>& f, int k, uint32_t stage) {
+    copy_rectangle<kG.rows, kG.depth_bytes>(stage + kG.weight_bytes, kG.operand_pitch,
+                                            f.operand + k, f.operand_pitch, f.rows, f.depth - k);
+  }
+
+  // Four blocks of 8 rows by 16 bytes, for which this lane names the row and the byte.
+  template <bool kTranspose = false>
+  __device__ static Chunk<T> load_blocks(const uint8_t* first, int pitch, int row, int byte) {
+    Chunk<T> words;
+    sm80::load_matrices<kTranspose>(words.words,
+                                    __cvta_generic_to_shared(first) + row * pitch + byte);
+    return words;
+  }
+
+  // mma's A for 16 values of m, and the 32 bytes of k that start at `k_byte`.
+  __device__ static Chunk<T> load_weights(const uint8_t* stage, int m, int k_byte) {
+    const int lane = threadIdx.x % kWarpSize, k = k_byte / sizeof(T);
+    if constexpr (kPass == Pass::kBackward) {
+      return load_blocks(stage, kG.weight_pitch, m + lane % 16, k_byte + lane / 16 * 16);
+    } else if constexpr (sizeof(T) == 2) {
+      return load_blocks<true>(stage, kG.weight_pitch, k + lane / 16 * 8 + lane % 8,
+                               2 * m + lane / 8 % 2 * 16);
+    } else {  // ldmatrix cannot transpose 32-bit values.
+      return Chunk<T>::from([&](int i) {
+        const uint8_t* line = stage + (k + i / 2 * 4 + lane_chunk()) * kG.weight_pitch;
+        return reinterpret_cast<const float*>(line)[m + i % 2 * 8 + lane_group()];
+      });
+    }
+  }
+
+  __device__ static void multiply(const uint8_t* stage, Sums& sums) {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int byte = 0; byte < kG.depth_bytes; byte += 32 * kG.splits) {
+      const int k_byte = byte + 32 * split();
+      Chunk<T> operands[kWarpRows / 16];  // Each is mma's B twice, for 8 rows and the next 8.
+#pragma unroll
+      for (int i = 0; i < kWarpRows / 16; ++i) {
+        operands[i] = load_blocks(stage + kG.weight_bytes, kG.operand_pitch,
+                                  first_row() + 16 * i + lane / 16 * 8 + lane % 8,
+                                  k_byte + lane / 8 % 2 * 16);
+      }
+#pragma unroll
+      for (int m = 0; m < kWarpM / 16; ++m) {
+        const Chunk<T> weights = load_weights(stage, first_m() + 16 * m, k_byte);
+#pragma unroll
+        for (int n = 0; n < kWarpRows / 8; ++n) sums[m][n].add(weights, operands[n / 2], n % 2);
+      }
+    }
+  }
+
+  __device__ static void store(const Sums& sums, float* to) {
+    to += (split() * kG.rows + first_row() + 2 * lane_chunk()) * kG.sum_pitch() + first_m() +
+          lane_group();
+#pragma unroll
+    for (int m = 0; m < kWarpM / 16; ++m) {
+#pragma unroll
+      for (int i = 0; i < kWarpRows / 2; ++i) {
+        const int row = i / 4 * 8 + i % 2;
+        to[row * kG.sum_pitch() + 16 * m + i / 2 % 2 * 8] = sums[m][i / 4][i % 4];
+      }
+    }
+  }
+};
+
+template <class Args, int kRows>
+Status launch_tiles(const Args& args, const Schedule& schedule, void* scratch, const Device& device,
+                    cudaStream_t stream) {
+  if constexpr (kRows < kMostRows) {
+    if (schedule.rows != kRows) {
+      return launch_tiles<Args, 2 * kRows>(args, schedule, scratch, device, stream);
+    }
+  }
+  if (schedule.arithmetic == Arithmetic::kSplit) {
+    return with_cell<ExactMath>(args.problem, [&](auto cell) {
+      using Product = MmaProduct<decltype(cell), float, Args::kPass, Arithmetic::kSplit, kRows>;
+      return launch_rounds<Product>(args, scratch, device, stream);
+    });
+  }
+  return with_types<FastMath>(args.problem, [&](auto cell, auto element) {
+    using Product =
+        MmaProduct<decltype(cell), decltype(element), Args::kPass, Arithmetic::kTensorCore, kRows>;
+    return launch_rounds<Product>(args, scratch, device, stream);
+  });
+}
+
+template <class Args>
+Status run_by_mma(const Args& args, const Schedule& schedule, void* scratch, const Device& device,
+                  cudaStream_t stream) {
+  return launch_tiles<Args, kLeastRows>(args, schedule, scratch, device, stream);
+}
+
+}  // namespace jaxgpu::rnn::stepwise
