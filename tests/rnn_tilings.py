@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxgpu.ffi.rnn import Recurrence
 from rnn_problem import DTYPES, EVERYTHING, Problem
 
-RESIDENT = range(13)
+RESIDENT = tuple(range(13))
 STEPWISE_ROWS = (16, 32, 64, 128)
 
 CELLS = ("lstm", "gru", "tanh")

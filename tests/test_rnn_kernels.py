@@ -19,19 +19,20 @@ from rnn_problem import DTYPES, EVERYTHING, Problem
 class ResidentTest(rnn_problem.TestCase):
     implementation = "cuda"
 
-    @parameterized.product(tiling=rnn_tilings.RESIDENT, split=(False, True))
-    def test_tiling(self, tiling, split):
-        problems = rnn_tilings.resident(loader.query(jax.devices()[0]), tiling, split)
+    @parameterized.parameters(*rnn_tilings.RESIDENT)
+    def test_tiling(self, tiling):
+        find = functools.partial(rnn_tilings.resident, loader.query(jax.devices()[0]), tiling)
+        problems = find(split=False) + find(split=True)
         if not problems:
             self.skipTest("the planner picks this tiling for none of the sizes tried")
         for problem in problems:
             self.check(problem)
 
     @parameterized.product(
-        [{"dtype": "float16"}, {}, {"precision": "highest"}], cell=("lstm", "gru", "relu")
+        kind=({"dtype": "float16"}, {}, {"precision": "highest"}), cell=("lstm", "gru", "relu")
     )
-    def test_widest_layer_over_many_steps(self, **kind):
-        problem = Problem(steps=100, batch=9, inputs=64, hidden=512, time_major=True, **kind)
+    def test_widest_layer_over_many_steps(self, kind, cell):
+        problem = Problem(cell, steps=100, batch=9, inputs=64, hidden=512, time_major=True, **kind)
         lines = jaxgpu.explain(problem.train, *problem.data)
         self.assertEqual([": resident" in line for line in lines], [True, True])
         self.check(problem)
@@ -45,11 +46,11 @@ class WideTest(rnn_problem.TestCase):
         lines = jaxgpu.explain(problem.train, *problem.data)
         self.assertEqual([": wide" in line for line in lines], [True, True])
 
-    @parameterized.product(cell=("lstm", "gru", "relu"), dtype=DTYPES, batch=(5, 70, 150))
+    @parameterized.product(cell=("lstm", "gru", "relu"), dtype=DTYPES, batch=(5, 41, 70))
     def test_every_feature_in_teams_of_each_size(self, cell, dtype, batch):
         if (cell, batch) == ("relu", 5):  # Too few units flip for relu's error to have an average.
             cell = "tanh"
-        problem = Problem(cell, dtype, 7, batch, 9, 530, pair=batch != 70, **EVERYTHING)
+        problem = Problem(cell, dtype, 12, batch, 9, 520, pair=batch != 41, **EVERYTHING)
         self.check_is_wide(problem)
         self.check(problem)
 
@@ -57,11 +58,11 @@ class WideTest(rnn_problem.TestCase):
         ("gru", "float16", 2048, 32),
         ("gru", "float32", 2048, 19),
         ("lstm", "float32", 1700, 9),
-        ("tanh", "bfloat16", 2100, 33),
-        ("lstm", "float16", 1150, 80),
+        ("tanh", "bfloat16", 2100, 31),
+        ("lstm", "float16", 1150, 60),
     )
     def test_layers_that_fill_the_chip(self, cell, dtype, hidden, batch):
-        problem = Problem(cell, dtype, 6, batch, 16, hidden, time_major=True, state=True)
+        problem = Problem(cell, dtype, 9, batch, 16, hidden, time_major=True, state=True)
         self.check_is_wide(problem)
         self.check(problem)
 
@@ -138,20 +139,21 @@ class PortableTest(rnn_problem.TestCase):
 
 @harness.needs_gpu
 class KernelTest(rnn_problem.TestCase):
-    @parameterized.product(
-        [
-            {"implementation": "cuda", "cell": "lstm", "hidden": 20},
-            {"implementation": "cuda", "cell": "gru", "hidden": 250},
-            {"implementation": "cuda", "cell": "gru", "hidden": 530},
-            {"implementation": "portable", "cell": "lstm", "hidden": 70},
-        ]
+    @parameterized.parameters(
+        ("tiny", "lstm", 12),
+        ("resident", "gru", 250),
+        ("wide", "gru", 530),
+        ("stepwise", "lstm", 70),
     )
-    def test_steps_that_no_row_of_a_tile_takes(self, implementation, **layer):
-        problem = Problem(dtype="float16", steps=14, batch=150, pair=True, **layer, **EVERYTHING)
+    def test_steps_that_no_row_of_a_tile_takes(self, kernel, cell, hidden):
+        problem = Problem(cell, "float16", 30, 90, 7, hidden, pair=True, **EVERYTHING)
         arguments, masks, cotangents = problem.data
-        lengths = np.minimum(masks["lengths"], np.arange(150, dtype=np.int32) // 12 - 4)
+        lengths = np.minimum(masks["lengths"], np.arange(90, dtype=np.int32) // 2 - 32)
         data = arguments, masks | {"lengths": lengths}, cotangents
+        implementation = "portable" if kernel in ("tiny", "stepwise") else "cuda"
         train = jax.jit(functools.partial(problem.train, implementation=implementation))
+        if harness.ON_HOPPER:
+            self.assertEqual([kernel in line for line in jaxgpu.explain(train, *data)], [True] * 2)
         train(*problem.data)  # Leaves other results in the memory that the next call is given.
         self.check(problem, train(*data), problem.expected(data))
 

@@ -70,7 +70,7 @@ class ProgramTest(harness.TestCase):
         ("float16", "highest", "true", "false", ["fp16"] * 3),
     )
     def test_precision_reaches_kernels_and_products(self, dtype, precision, cores, split, modes):
-        problem = PROBLEM.but(dtype=dtype, precision=precision)
+        problem = PROBLEM.but(dtype=dtype, precision=precision, inputs=64)
         text = harness.lower_for_cuda(problem.train, *problem.data).as_text()
         self.assertEqual(
             re.findall(r"split = (\w+), tensor_cores = (\w+)", text), [(split, cores)] * 2
@@ -80,7 +80,7 @@ class ProgramTest(harness.TestCase):
         self.assertEqual(by_xla, [precision == "ieee"] * (4 - len(modes)))
         harness.dry_run(problem.train, *problem.data)
 
-    @parameterized.parameters((5, "f4", 3), (50_000, "f4", 0), (50_000, "f2", 2))
+    @parameterized.parameters((5, "f4", 3), (50_000, "f4", 0), (50_000, "f2", 3))
     def test_which_gradients_take_our_products(self, batch, dtype, products):
         weights = Problem("gru").data[0]["weights"]
         train = jax.grad(lambda x, w: jaxgpu.gru(x, w)[0].sum(), (0, 1))

@@ -32,9 +32,13 @@ class Model {
   }
 
   double cost(const tiny::Schedule&) const {
-    const double issue = 90 + gates_ * problem_.pitch;
+    // A scheduler's warps take turns to issue. One alone also waits for its own results.
+    const int weights = gates_ * problem_.pitch;
+    const double issue = 120 + 2 * weights;
     const int64_t warps = ceil_div(problem_.layers() * problem_.batch, 4 * device_.multiprocessors);
-    return std::max(issue + 150, warps * issue) + warps * 2000. / steps_;
+    // Going back, each lane reads its weights from a cache line of its own.
+    const double load_weights = 1000 + (pass_ == Pass::kBackward ? 27 * weights * size_ : 0);
+    return soft_maximum({issue + 120, warps * issue}) + (3000 + warps * load_weights) / steps_;
   }
 
   void add_resident(bool split, std::vector<Plan>& plans) const {
@@ -63,25 +67,25 @@ class Model {
 
     // One tile's turn in each part of a multiprocessor, whose four schedulers work side by side.
     const double slabs = ceil_div(g.panels * g.splits, 4) * g.warp_slabs;
-    const double multiply = 280 + (schedule.split ? 99 : 33) * slabs + g.spill_bytes / 160.;
-    const double cell_warp = (schedule.split ? 33 : 25) * tiling.thread_units * gates_;
+    const double multiply = 200 + (schedule.split ? 130 : 33) * slabs + g.spill_bytes / 160.;
+    const double cell_warp = (schedule.split ? 24 : 13) * tiling.thread_units * gates_;
     const int bytes_sent = tiling.width * schedule.rows * (g.remote_sums ? 4 : size_);
-    const double exchange = g.blocks > 1 ? bytes_sent / 18. : 0;
+    const double exchange = g.blocks > 1 ? bytes_sent / 19. : 0;
     const int bytes_stored =
         schedule.rows * std::min(tiling.units, problem_.pitch) * gates_ * size_;
 
     // A step lasts as long as one tile's round trip, or as the busiest part needs for all tiles.
     const double round_trip = multiply + cell_warp * ceil_div(schedule.tile_warps, 4) + exchange +
-                              (g.blocks > 1 ? 130 : 40);
+                              (g.blocks > 1 ? 230 : 120);
     const double step = soft_maximum({
         round_trip,
         tiles * multiply,
-        tiles * exchange * 1.5,
-        ceil_div(tiles * schedule.tile_warps, 4) * cell_warp * 1.7,
-        tiles * bytes_stored / 5.,
+        tiles * exchange * 1.6,
+        ceil_div(tiles * schedule.tile_warps, 4) * cell_warp * 3.3,
+        tiles * bytes_stored / (pass_ == Pass::kForward ? 8 : 4.4),
     });
 
-    const double load_weights = tiling.width * tiling.units * gates_ * size_ / 12.5;
+    const double load_weights = 3200 + tiling.width * tiling.units * gates_ * size_ / 20.;
     const int64_t clusters = problem_.layers() * schedule.clusters_per_layer(problem_);
     return ceil_div(clusters, device_.clusters[g.blocks]) * (step + load_weights / steps_);
   }
@@ -102,9 +106,10 @@ class Model {
     // A fixed time for the trip through L2 and the cells, then the operand's bytes. Going back,
     // these are so many that the product hides behind them.
     const int instructions = 2 * g.slabs * g.budget.panels * schedule.rows / kTileRows;
+    const double scaling = size_ == 4 ? 1.3 : 1;
     const double step =
-        1500 + g.slot_bytes / 36. + (pass_ == Pass::kForward ? 2 * instructions : 0);
-    const double load_weights = 4000 + wide::kUnits * gates_ * problem_.pitch * size_ / 8.;
+        scaling * (1700 + g.slot_bytes / 29. + (pass_ == Pass::kForward ? 2.3 * instructions : 0));
+    const double load_weights = 3000 + wide::kUnits * gates_ * problem_.pitch * size_ / 7.;
     return ceil_div(wide::job_count(problem_, schedule.rows), schedule.teams) * step +
            ceil_div(problem_.layers(), schedule.teams) * load_weights / steps_;
   }
@@ -114,22 +119,21 @@ class Model {
     if (arithmetic == Arithmetic::kFma) return;
     for (int rows = 2 * stepwise::kLeastRows; rows <= stepwise::kMostRows; rows *= 2) {
       const stepwise::Schedule schedule = {arithmetic, rows};
-      const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_, size_);
+      const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_);
       if (g.shared_bytes() <= device_.shared_bytes) plans.push_back(schedule);
     }
   }
 
   double cost(const stepwise::Schedule& schedule) const {
-    const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_, size_);
+    const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_);
     const double depth_bytes = 1. * problem_.pitch * gates_ / g.panels * size_;
     const double slowdown = schedule.arithmetic == Arithmetic::kFma     ? 16
                             : schedule.arithmetic == Arithmetic::kSplit ? 3
                                                                         : 1;
     const double load = (g.m() + std::min(g.rows, problem_.batch)) * depth_bytes / 32;
-    const double multiply = slowdown * g.m() * g.rows * depth_bytes / 2000;
-    const double cells = 1000 + g.rows * g.units * gates_ / 3.;
-    return 3000 + ceil_div(g.tiles(problem_), device_.multiprocessors) *
-                      (soft_maximum({load, multiply}) + cells);
+    const double multiply = slowdown * g.m() * g.rows * depth_bytes / 2500;
+    const double cells = 1500 + g.rows * g.units * (0.7 + 0.4 * gates_);
+    return 3000 + ceil_div(g.tiles(problem_), device_.multiprocessors) * (load + multiply + cells);
   }
 
  private:

@@ -14,7 +14,7 @@ struct FmaProduct {
   using T = T_;
   static constexpr Pass kPass = kPass_;
   static constexpr Geometry kGeometry =
-      geometry({Arithmetic::kFma, kLeastRows}, kPass, Cell::kGates, sizeof(T));
+      geometry({Arithmetic::kFma, kLeastRows}, kPass, Cell::kGates);
   static constexpr int kBlocksAtOnce = 1;
   static_assert(kGeometry.units == kPanelSize);
 

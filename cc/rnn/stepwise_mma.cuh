@@ -11,21 +11,33 @@
 
 namespace jaxgpu::rnn::stepwise {
 
-// Collective. Copies kRows rows of kRowBytes, with zeros past `rows` and `columns`.
-template <int kRows, int kRowBytes, class T>
-__device__ __forceinline__ void copy_rectangle(uint32_t to, int to_pitch, const T* from,
-                                               int64_t from_pitch, int rows, int columns) {
-  constexpr int kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
-  static_assert(kThreads % kAcross == 0 && kRows % kDown == 0);
-  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunkSize<T>;
-  to += row * to_pitch + column * sizeof(T);
-  from += row * from_pitch + column;
-#pragma unroll
-  for (int i = 0; i < kRows; i += kDown) {
-    sm80::copy_or_zero(row + i < rows && column < columns, to + i * to_pitch,
-                       from + i * from_pitch);
+// Rows in shared memory. Their granules are permuted, so that a column of them spans the banks.
+// Padding would do that too, but cp.async is much slower to rows that are not aligned.
+template <int kRows, int kRowBytes, int kGranuleBytes = 16>
+struct Rectangle {
+  static constexpr int kPitch = kRowBytes, kBytes = kRows * kRowBytes;
+
+  // Eight rows further on, the permutation is the same.
+  __device__ static uint32_t offset(uint32_t row, uint32_t byte) {
+    constexpr int kLineBytes = std::min(kRowBytes, 128);
+    const uint32_t line = row / (128 / kLineBytes);
+    return row * kRowBytes + (byte ^ (line * kGranuleBytes % kLineBytes));
   }
-}
+
+  // Collective. Whatever lies past `rows` and `columns` becomes zero.
+  template <class T>
+  __device__ static void copy(uint32_t to, const T* from, int64_t pitch, int rows, int columns) {
+    constexpr int kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
+    static_assert(kThreads % kAcross == 0 && kRows % kDown == 0 && kDown % 8 == 0);
+    const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kChunkSize<T>;
+    to += offset(row, column * sizeof(T));
+    from += row * pitch + column;
+#pragma unroll
+    for (int i = 0; i < kRows; i += kDown) {
+      sm80::copy_or_zero(row + i < rows && column < columns, to + i * kRowBytes, from + i * pitch);
+    }
+  }
+};
 
 // One mma's 16 values of m by 8 rows.
 template <class T, bool kSplit>
@@ -59,8 +71,7 @@ class MmaProduct {
   using Cell = Cell_;
   using T = T_;
   static constexpr Pass kPass = kPass_;
-  static constexpr Geometry kGeometry =
-      geometry({kArithmetic, kRows}, kPass, Cell::kGates, sizeof(T));
+  static constexpr Geometry kGeometry = geometry({kArithmetic, kRows}, kPass, Cell::kGates);
   // Two, so that one's cells overlap the other's product, where the registers allow.
   static constexpr int kBlocksAtOnce = kArithmetic == Arithmetic::kSplit || kRows == 32 ? 1 : 2;
 
@@ -116,71 +127,89 @@ class MmaProduct {
   static_assert(kWarpM % 16 == 0 && kWarpRows % 16 == 0 && kG.depth_bytes % (32 * kG.splits) == 0);
   using Sums = FragmentSums<T, kArithmetic == Arithmetic::kSplit>[kWarpM / 16][kWarpRows / 8];
 
+  // A stage holds the weights as they lie in w_hh, then the operand.
+  using Gate = Rectangle<kDepth, kG.units * sizeof(T), 8 * sizeof(T)>;  // Going forward, [k][m].
+  using Units = Rectangle<kG.units, kG.depth_bytes>;                    // Going back, [m][k].
+  using Operand = Rectangle<kG.rows, kG.depth_bytes>;
+
+  // Where there are several gates, a warp takes the same 16 units of each.
+  static constexpr int kWarpUnits = kG.units / kG.warps_across;
+  static constexpr int kMStride = kG.panels > 1 ? kG.units : 16;
+  static_assert(kG.panels == 1 || kWarpUnits == 16);
+
   __device__ static int warp() { return threadIdx.x / kWarpSize; }
-  __device__ static int first_m() { return warp() % kG.warps_across * kWarpM; }
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ static int first_unit() { return warp() % kG.warps_across * kWarpUnits; }
   __device__ static int first_row() { return warp() / kG.warps_across % kG.warps_down * kWarpRows; }
-  __device__ static int split() { return warp() / (kG.warps_across * kG.warps_down); }
+  __device__ static int split() { return warp() / (kG.warps_across * kG.warps_down) % kG.splits; }
 
   __device__ static void copy_weights(const Factors<T>& f, int k, uint32_t stage) {
     if constexpr (kPass == Pass::kForward) {
       const T* first = f.weights + int64_t{k} * f.weight_pitch;
 #pragma unroll
       for (int gate = 0; gate < kG.panels; ++gate) {
-        copy_rectangle<kDepth, kG.units * sizeof(T)>(stage + gate * kG.units * sizeof(T),
-                                                     kG.weight_pitch, first + gate * f.gate_pitch,
-                                                     f.weight_pitch, f.depth - k, f.units);
+        Gate::copy(stage + gate * Gate::kBytes, first + gate * f.gate_pitch, f.weight_pitch,
+                   f.depth - k, f.units);
       }
     } else {
-      copy_rectangle<kG.units, kG.depth_bytes>(stage, kG.weight_pitch, f.weights + k,
-                                               f.weight_pitch, f.units, f.depth - k);
+      Units::copy(stage, f.weights + k, f.weight_pitch, f.units, f.depth - k);
     }
   }
 
   __device__ static void copy_operand(const Factors<T>& f, int k, uint32_t stage) {
-    copy_rectangle<kG.rows, kG.depth_bytes>(stage + kG.weight_bytes, kG.operand_pitch,
-                                            f.operand + k, f.operand_pitch, f.rows, f.depth - k);
+    Operand::copy(stage + kG.weight_bytes(), f.operand + k, f.operand_pitch, f.rows, f.depth - k);
   }
 
-  // Four blocks of 8 rows by 16 bytes, for which this lane names the row and the byte.
+  // Four blocks of 8 rows by 16 bytes, of which this lane names one row.
   template <bool kTranspose = false>
-  __device__ static Chunk<T> load_blocks(const uint8_t* first, int pitch, int row, int byte) {
+  __device__ static Chunk<T> load_blocks(const uint8_t* row) {
     Chunk<T> words;
-    sm80::load_matrices<kTranspose>(words.words,
-                                    __cvta_generic_to_shared(first) + row * pitch + byte);
+    sm80::load_matrices<kTranspose>(words.words, __cvta_generic_to_shared(row));
     return words;
   }
 
-  // mma's A for 16 values of m, and the 32 bytes of k that start at `k_byte`.
-  __device__ static Chunk<T> load_weights(const uint8_t* stage, int m, int k_byte) {
-    const int lane = threadIdx.x % kWarpSize, k = k_byte / sizeof(T);
+  // mma's A for the warp's i-th 16 values of m, and its 32 bytes of k among those from `byte` on.
+  // What differs by lane is worked out apart from what is constant, so that little is left to do.
+  __device__ static Chunk<T> load_weights(const uint8_t* stage, int i, int byte) {
     if constexpr (kPass == Pass::kBackward) {
-      return load_blocks(stage, kG.weight_pitch, m + lane % 16, k_byte + lane / 16 * 16);
-    } else if constexpr (sizeof(T) == 2) {
-      return load_blocks<true>(stage, kG.weight_pitch, k + lane / 16 * 8 + lane % 8,
-                               2 * m + lane / 8 % 2 * 16);
-    } else {  // ldmatrix cannot transpose 32-bit values.
-      return Chunk<T>::from([&](int i) {
-        const uint8_t* line = stage + (k + i / 2 * 4 + lane_chunk()) * kG.weight_pitch;
-        return reinterpret_cast<const float*>(line)[m + i % 2 * 8 + lane_group()];
-      });
+      const uint32_t own =
+          Units::offset(first_unit() + lane() % 16, 32 * split() + lane() / 16 * 16);
+      return load_blocks(stage + (own ^ byte) + 16 * i * Units::kPitch);
+    } else {
+      const int m = i * kMStride, k = 32 / sizeof(T) * split();
+      const uint32_t column = m % kG.units * sizeof(T);
+      stage += m / kG.units * Gate::kBytes + byte / sizeof(T) * Gate::kPitch;
+      if constexpr (sizeof(T) == 2) {
+        const uint32_t own =
+            Gate::offset(k + lane() / 16 * 8 + lane() % 8, 2 * first_unit() + lane() / 8 % 2 * 16);
+        return load_blocks<true>(stage + (own ^ column));
+      } else {  // ldmatrix cannot transpose 32-bit values.
+        const uint32_t own = Gate::offset(k + lane_chunk(), 4 * (first_unit() + lane_group()));
+        return Chunk<T>::from([&](int word) {
+          const uint8_t* at =
+              stage + (own ^ (column + word % 2 * 32)) + word / 2 * 4 * Gate::kPitch;
+          return *reinterpret_cast<const float*>(at);
+        });
+      }
     }
   }
 
+  // mma's B twice, for the warp's i-th 16 rows.
+  __device__ static Chunk<T> load_operand(const uint8_t* stage, int i, int byte) {
+    const uint32_t own = Operand::offset(first_row() + lane() / 16 * 8 + lane() % 8,
+                                         32 * split() + lane() / 8 % 2 * 16);
+    return load_blocks(stage + kG.weight_bytes() + (own ^ byte) + 16 * i * Operand::kPitch);
+  }
+
   __device__ static void multiply(const uint8_t* stage, Sums& sums) {
-    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int byte = 0; byte < kG.depth_bytes; byte += 32 * kG.splits) {
-      const int k_byte = byte + 32 * split();
-      Chunk<T> operands[kWarpRows / 16];  // Each is mma's B twice, for 8 rows and the next 8.
+      Chunk<T> operands[kWarpRows / 16];
 #pragma unroll
-      for (int i = 0; i < kWarpRows / 16; ++i) {
-        operands[i] = load_blocks(stage + kG.weight_bytes, kG.operand_pitch,
-                                  first_row() + 16 * i + lane / 16 * 8 + lane % 8,
-                                  k_byte + lane / 8 % 2 * 16);
-      }
+      for (int i = 0; i < kWarpRows / 16; ++i) operands[i] = load_operand(stage, i, byte);
 #pragma unroll
       for (int m = 0; m < kWarpM / 16; ++m) {
-        const Chunk<T> weights = load_weights(stage, first_m() + 16 * m, k_byte);
+        const Chunk<T> weights = load_weights(stage, m, byte);
 #pragma unroll
         for (int n = 0; n < kWarpRows / 8; ++n) sums[m][n].add(weights, operands[n / 2], n % 2);
       }
@@ -188,14 +217,14 @@ class MmaProduct {
   }
 
   __device__ static void store(const Sums& sums, float* to) {
-    to += (split() * kG.rows + first_row() + 2 * lane_chunk()) * kG.sum_pitch() + first_m() +
+    to += (split() * kG.rows + first_row() + 2 * lane_chunk()) * kG.sum_pitch() + first_unit() +
           lane_group();
 #pragma unroll
     for (int m = 0; m < kWarpM / 16; ++m) {
 #pragma unroll
       for (int i = 0; i < kWarpRows / 2; ++i) {
         const int row = i / 4 * 8 + i % 2;
-        to[row * kG.sum_pitch() + 16 * m + i / 2 % 2 * 8] = sums[m][i / 4][i % 4];
+        to[row * kG.sum_pitch() + m * kMStride + i / 2 % 2 * 8] = sums[m][i / 4][i % 4];
       }
     }
   }

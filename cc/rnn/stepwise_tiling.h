@@ -33,10 +33,10 @@ struct Geometry {
   // On tensor cores: the warps of a set, and a ring of stages that each hold a stretch of k.
   int warps_across, warps_down;
   int depth_bytes, stages;
-  int weight_pitch, weight_bytes, operand_pitch;
 
   constexpr int m() const { return panels * units; }
-  constexpr int stage_bytes() const { return weight_bytes + rows * operand_pitch; }
+  constexpr int weight_bytes() const { return m() * depth_bytes; }
+  constexpr int stage_bytes() const { return weight_bytes() + rows * depth_bytes; }
 
   // The sums, as [split][row][m], take the ring's place. The 4 spreads stores over the banks.
   constexpr int sum_pitch() const { return m() + 4; }
@@ -49,11 +49,10 @@ struct Geometry {
   }
 };
 
-constexpr Geometry geometry(Schedule schedule, Pass pass, int gates, int element_bytes) {
-  const bool forward = pass == Pass::kForward;
+constexpr Geometry geometry(Schedule schedule, Pass pass, int gates) {
   Geometry g = {};
   g.rows = schedule.rows;
-  g.panels = forward ? gates : 1;
+  g.panels = pass == Pass::kForward ? gates : 1;
   if (schedule.arithmetic == Arithmetic::kFma) {
     g.units = 32;
     g.splits = kWarps / g.panels;
@@ -66,11 +65,6 @@ constexpr Geometry geometry(Schedule schedule, Pass pass, int gates, int element
   g.splits = kWarps / (g.warps_across * g.warps_down);
   // Every warp gets at least one mma's 32 bytes, and a small tile more, to spare it barriers.
   g.depth_bytes = std::max(32 * g.splits, 128) * (g.m() + g.rows <= 128 && g.panels == 1 ? 2 : 1);
-
-  // Weights lie as in w_hh: [k][m] going forward, [m][k] going back. Padding avoids bank conflicts.
-  g.operand_pitch = g.depth_bytes + 16;
-  g.weight_pitch = forward ? (g.m() + 8) * element_bytes : g.operand_pitch;
-  g.weight_bytes = (forward ? g.depth_bytes / element_bytes : g.m()) * g.weight_pitch;
   g.stages = std::clamp(96 * 1024 / g.stage_bytes(), 3, 6);
   return g;
 }

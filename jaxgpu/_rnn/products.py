@@ -14,12 +14,6 @@ from jaxgpu.ffi.rnn import GATES, Recurrence
 CUBLAS_WORKSPACE_BYTES = 32 * 2**20
 _MOST_MEMORY_BOUND_PITCH = 512
 
-_SUBSCRIPTS = {
-    "projection": "nijd,ndrgh->nijrgh",
-    "d_x": "nijrgh,ndrgh->nijd",
-    "d_w_ih": "nijd,nijrgh->ndrgh",
-    "d_w_hh": "nijrp,nijrgh->nrpgh",
-}
 _OF_WEIGHTS = ("d_w_ih", "d_w_hh")
 
 
@@ -56,28 +50,42 @@ def _multiply(
     name: str, rnn: Recurrence, features: int, a: jax.Array, b: jax.Array, by_xla: bool
 ) -> jax.Array:
     """Sums are float32 whatever the result's dtype."""
+    groups, gates = rnn.tokens[0], (rnn.directions, GATES[rnn.cell], rnn.pitch)
+    shape = {
+        "projection": (*rnn.tokens, *gates),
+        "d_x": (*rnn.tokens, features),
+        "d_w_ih": (groups, features, *gates),
+        "d_w_hh": (groups, rnn.directions, rnn.pitch, *gates[1:]),
+    }[name]
     if by_xla or not _is_ours(name, rnn, features):
-        is_accurate = rnn.split or not rnn.tensor_cores
-        return jnp.einsum(
-            _SUBSCRIPTS[name],
-            a,
-            b,
-            precision=lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT,
-            preferred_element_type=jnp.float32 if name in _OF_WEIGHTS else None,
-        )
+        return _by_xla(name, rnn, a, b).reshape(shape)
 
     product = _product(name, rnn, features)
     c = product.run({"a": a.reshape(product.a.shape), "b": b.reshape(product.b.shape)})["c"]
-    groups, gates = rnn.tokens[0], (rnn.directions, GATES[rnn.cell], rnn.pitch)
-    if name == "projection":
-        return c.reshape(*rnn.tokens, *gates)
-    if name == "d_x":
-        return c.reshape(*rnn.tokens, features)
-    if name == "d_w_ih":
-        return c.reshape(groups, features, *gates)
+    if name != "d_w_hh":
+        return c.reshape(shape)
     # Every direction has met every other, which costs less than moving them apart.
-    pairs = c.reshape(groups, rnn.directions, rnn.pitch, *gates)
+    pairs = c.reshape(*shape[:3], *gates)
     return jnp.stack([pairs[:, r, :, r] for r in range(rnn.directions)], axis=1)
+
+
+def _by_xla(name: str, rnn: Recurrence, a: jax.Array, b: jax.Array) -> jax.Array:
+    subscripts = {
+        "projection": "nijd,ndrgh->nijrgh",
+        "d_x": "nijk,ndk->nijd",
+        "d_w_ih": "nijd,nijrgh->ndrgh",
+        "d_w_hh": "nijrp,nijrgh->nrpgh",
+    }[name]
+    if name == "d_x":  # einsum would put r, g and h in another order, at the price of a transpose.
+        a, b = lax.collapse(a, 3), lax.collapse(b, 2)
+    is_accurate = rnn.split or not rnn.tensor_cores
+    return jnp.einsum(
+        subscripts,
+        a,
+        b,
+        precision=lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT,
+        preferred_element_type=jnp.float32 if name in _OF_WEIGHTS else None,
+    )
 
 
 def _sizes(rnn: Recurrence) -> tuple[int, int, int, int]:
@@ -90,12 +98,12 @@ def _is_ours(name: str, rnn: Recurrence, features: int) -> bool:
     groups, tokens, units, gates = sizes = _sizes(rnn)
     if any(jax.export.is_symbolic_dim(n) or n > MAX_DIMENSION for n in (*sizes, features)):
         return False
-    if rnn.split:  # XLA has nothing as accurate on tensor cores.
-        return True
+    if rnn.split:  # XLA has nothing as accurate on tensor cores, but it has the better FMA kernel.
+        return name != "projection" or not _product(name, rnn, features).a.by_fma
     if name == "projection" or not rnn.tensor_cores:
         return False
-    # Ours read 16-bit operands where they lie. XLA pads and transposes them first.
-    if name in _OF_WEIGHTS and rnn.dtype.itemsize == 2 and rnn.pitch <= _MOST_MEMORY_BOUND_PITCH:
+    # Ours read 16-bit operands where they lie. XLA may first copy them, to pad them.
+    if rnn.dtype.itemsize == 2 and rnn.pitch <= _MOST_MEMORY_BOUND_PITCH:
         return True
     # XLA may turn to cuBLAS, whose workspace would be most of a small layer's peak memory.
     widest = max(features, units)
