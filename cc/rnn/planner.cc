@@ -128,12 +128,18 @@ class Model {
     const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_);
     const double depth_bytes = 1. * problem_.pitch * gates_ / g.panels * size_;
     const double slowdown = schedule.arithmetic == Arithmetic::kFma     ? 16
-                            : schedule.arithmetic == Arithmetic::kSplit ? 3
+                            : schedule.arithmetic == Arithmetic::kSplit ? 3.2
                                                                         : 1;
-    const double load = (g.m() + std::min(g.rows, problem_.batch)) * depth_bytes / 32;
-    const double multiply = slowdown * g.m() * g.rows * depth_bytes / 2500;
-    const double cells = 1500 + g.rows * g.units * (0.7 + 0.4 * gates_);
-    return 3000 + ceil_div(g.tiles(problem_), device_.multiprocessors) * (load + multiply + cells);
+    // A run of weights that is shorter than half a cache line takes as long as one that is not.
+    const int waste = pass_ == Pass::kForward ? ceil_div(64, g.units * size_) : 1;
+    const double load = (waste * g.m() + std::min(g.rows, problem_.batch)) * depth_bytes / 39;
+    const double multiply = slowdown * g.m() * g.rows * depth_bytes / 1800;
+    const double cells = 940 + g.rows * g.units * (0.2 + 0.65 * gates_);
+
+    // A multiprocessor's tiles follow each other, but for a little overlap within a pair.
+    const int64_t tiles = ceil_div(g.tiles(problem_), device_.multiprocessors);
+    const int64_t pairs = g.blocks_at_once == 2 ? tiles / 2 : 0;
+    return 3400 + (tiles - 0.25 * pairs) * (load + multiply + cells);
   }
 
  private:

@@ -4,7 +4,7 @@
 // a barrier. The launch is cooperative, with no more blocks than can run at once. This file has the
 // rounds and the cells. A `Product` type has the rest:
 //
-//   Cell, T, kPass, kGeometry, kBlocksAtOnce
+//   Cell, T, kPass, kGeometry
 //   compute(factors, shared, await_operand)   leaves a tile's sums in shared memory
 #pragma once
 
@@ -203,7 +203,7 @@ __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* 
 
 // A thread always has the same cells, so only the operand has to wait for the barrier.
 template <class Product, class Args>
-__global__ void __launch_bounds__(kThreads, Product::kBlocksAtOnce)
+__global__ void __launch_bounds__(kThreads, Product::kGeometry.blocks_at_once)
     stepwise_kernel(const __grid_constant__ Args args, typename Product::T* scratch,
                     const Tiles tiles) {
   const auto grid = cooperative_groups::this_grid();

@@ -15,7 +15,6 @@ struct FmaProduct {
   static constexpr Pass kPass = kPass_;
   static constexpr Geometry kGeometry =
       geometry({Arithmetic::kFma, kLeastRows}, kPass, Cell::kGates);
-  static constexpr int kBlocksAtOnce = 1;
   static_assert(kGeometry.units == kPanelSize);
 
   template <class Await>

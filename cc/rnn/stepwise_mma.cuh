@@ -12,7 +12,7 @@
 namespace jaxgpu::rnn::stepwise {
 
 // Rows in shared memory. Their granules are permuted, so that a column of them spans the banks.
-// Padding would do that too, but cp.async is much slower to rows that are not aligned.
+// Padding would do that too, but cp.async is slower to rows that are not aligned.
 template <int kRows, int kRowBytes, int kGranuleBytes = 16>
 struct Rectangle {
   static constexpr int kPitch = kRowBytes, kBytes = kRows * kRowBytes;
@@ -72,8 +72,6 @@ class MmaProduct {
   using T = T_;
   static constexpr Pass kPass = kPass_;
   static constexpr Geometry kGeometry = geometry({kArithmetic, kRows}, kPass, Cell::kGates);
-  // Two, so that one's cells overlap the other's product, where the registers allow.
-  static constexpr int kBlocksAtOnce = kArithmetic == Arithmetic::kSplit || kRows == 32 ? 1 : 2;
 
   template <class Await>
   __device__ static void compute(const Factors<T>& f, uint8_t* shared, Await await_operand) {

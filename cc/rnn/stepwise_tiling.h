@@ -27,8 +27,9 @@ struct Schedule {
 
 struct Geometry {
   int rows, units;
-  int panels;  // Runs of `units` values that make up m.
-  int splits;  // Sets of warps that share out k. Each leaves its own sums.
+  int panels;          // Runs of `units` values that make up m.
+  int splits;          // Sets of warps that share out k. Each leaves its own sums.
+  int blocks_at_once;  // On a multiprocessor. Two, where the registers allow.
 
   // On tensor cores: the warps of a set, and a ring of stages that each hold a stretch of k.
   int warps_across, warps_down;
@@ -53,6 +54,7 @@ constexpr Geometry geometry(Schedule schedule, Pass pass, int gates) {
   Geometry g = {};
   g.rows = schedule.rows;
   g.panels = pass == Pass::kForward ? gates : 1;
+  g.blocks_at_once = schedule.arithmetic == Arithmetic::kTensorCore && g.rows != 32 ? 2 : 1;
   if (schedule.arithmetic == Arithmetic::kFma) {
     g.units = 32;
     g.splits = kWarps / g.panels;
