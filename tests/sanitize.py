@@ -35,6 +35,8 @@ def draw(shape, dtype):
 
 
 def run_recurrence(problem, portable=False):
+    if problem.batch > 500:  # Racecheck is slow. The third step is the first to reuse a stage.
+        problem = problem.but(steps=3)
     dtype, batch, steps = jnp.dtype(problem.dtype), problem.batch, problem.steps
     rnn = rnn_tilings.recurrence(
         problem.but(pair=True, time_major=problem.hidden % 2 == 0), portable

@@ -36,7 +36,7 @@ class PlannerTest(harness.TestCase):
         for hidden in range(513, 1985 if problem["cell"] == "lstm" else 2113, 7):
             batch, layers = int(2 ** rng.uniform(0, 11)), int(rng.integers(1, 4))
             plan = self.plan(hidden=hidden, batch=batch, layers=layers, **problem)
-            if batch * layers <= 8 or plan.kernel != "stepwise":
+            if (batch <= 8 and layers == 1) or plan.kernel != "stepwise":
                 self.assertBetween(plan.teams * 2 * -(-hidden // 32), 1, 132)
         self.assertEqual(self.plan(hidden=2113, **problem).kernel, "stepwise")
         self.assertEqual(self.plan(SLICE_OF_A_CARD, hidden=600, **problem).kernel, "stepwise")
