@@ -13,6 +13,7 @@ import oracle
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 DTYPES = ("float16", "bfloat16", "float32")
+ACCURATE = ("highest", "ieee", "tf32x3", "fp16x3")
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 LAYERS = {
     "lstm": jaxgpu.lstm,
@@ -161,7 +162,7 @@ class Problem:
         """For outputs and for gradients. With the kernels, twice cuDNN's error."""
         if self.dtype == "float64":
             return 1e-12, 1e-12
-        if self.dtype == "float32" and (not kernels or self.precision in ("highest", "ieee")):
+        if self.dtype == "float32" and (not kernels or self.precision in ACCURATE):
             return 2e-6, 5e-6
         scale = 8 if self.dtype == "bfloat16" else 1
         # A relu's slope jumps, so rounding flips a few units' gradients on or off.

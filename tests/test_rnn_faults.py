@@ -43,6 +43,16 @@ class FaultTest(harness.TestCase):
         self.assert_equal(d_x, column([2, 1, 0]))
         self.assert_equal([d_w_ih, d_w_hh], [[[4]], [[1]]])
 
+    def test_padding_leaves_nothing_for_debug_nans_to_find(self):
+        arguments, _, _ = Problem("lstm", "float16", steps=40, batch=8, hidden=64).data
+        options = {"lengths": np.full(8, 3), "implementation": self.implementation}
+        layer = jax.jit(lambda a: jaxgpu.lstm(**a, **options)[0])
+        for _ in range(2):  # The second time, nothing compiles in between.
+            dirty_free_memory()
+            _, back = jax.vjp(layer, arguments)
+        kept = [harness.wide(a) for a in jax.tree.leaves(back)]
+        self.assertFalse(any(np.isnan(a).any() for a in kept))
+
     def test_length_zero_returns_the_state(self):
         y, h = self.relu(1, column([[1, 2, 4]] * 2), column([0, 5]), lengths=[2, 0])
         self.assert_equal(y, [[1, 3, 0], [0, 0, 0]])

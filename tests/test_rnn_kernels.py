@@ -194,8 +194,7 @@ class KernelTest(rnn_problem.TestCase):
 
     @harness.needs_gpu_memory(50)
     def test_more_than_two_to_the_31_elements(self):
-        # The sequences have 3 * 2^30 elements, and the workspace 2^32 bytes.
-        rows, hidden = 2**24, 64
+        hidden = 64
         weights = jaxgpu.RNNWeights(jnp.ones((1, hidden)), jnp.eye(hidden))
 
         def last_rows(x, implementation):
@@ -204,11 +203,17 @@ class KernelTest(rnn_problem.TestCase):
                 return jaxgpu.elman(x, weights, **options)[0]
 
             y, back = jax.vjp(run, x)
-            return y[-2:, :, -1], back(y)[0][-2:, :, 0]
+            return y[-2:, -3:, -1], back(y)[0][-2:, -3:, 0]
 
-        x = jnp.zeros((rows, 3, 1), jnp.float16).at[-1, :, 0].set(np.float16([1, 2, 4]))
-        for implementation in "cuda", "portable":
-            y, d_x = jax.jit(last_rows, static_argnums=1)(x, implementation)
+        # The sequences have 3 * 2^30 elements, and the second workspace 2^32 bytes.
+        for implementation, rows, steps in ("cuda", 2**22, 12), ("portable", 2**24, 3):
+            x = jnp.zeros((rows, steps, 1), jnp.float16).at[-1, -3:, 0].set(np.float16([1, 2, 4]))
+            program = jax.jit(functools.partial(last_rows, implementation=implementation))
+            if harness.ON_HOPPER and implementation == "cuda":
+                self.assertEqual(
+                    [": resident" in s for s in jaxgpu.explain(program, x)], [True] * 2
+                )
+            y, d_x = program(x)
             self.assert_equal(y, [[0, 0, 0], [1, 3, 7]])
             self.assert_equal(d_x, hidden * np.array([[0, 0, 0], [11, 10, 7]]))
 

@@ -40,15 +40,20 @@ class ForwardStrand {
     }
   }
 
-  // Writes what `finish` would, outside the span. The other residuals are never read there.
+  // Zeroes the outputs outside the span, even the unread ones, which jax_debug_nans would see.
   __device__ static void clear_idle_steps(const ForwardArgs& args, Place place, Span span) {
     const Cursor cursor(args.problem, {}, place, Pass::kForward, span.first_idle());
     auto y = cursor.track<T>(args.y, 1, place.unit);
+    auto pre = cursor.track<T>(args.residuals.preactivations, kSlots, place.unit * kSlots);
     auto h = cursor.track<T>(args.residuals.h_before, 1, place.unit);
+    auto c = cursor.track<float>(args.residuals.c_before, 1, place.unit);
+    const bool save = cursor.inside() && args.residuals.preactivations;
 #pragma unroll 1
-    for (int step = span.steps; step < args.problem.steps; ++step, advance(y, h)) {
+    for (int step = span.steps; step < args.problem.steps; ++step, advance(y, pre, h, c)) {
       store_if(cursor.inside(), Packed<T, V>{}, y.at());
-      store_if(cursor.inside() && args.residuals.h_before, Packed<T, V>{}, h.at());
+      store_if(save, Packed<T, V * kSlots>{}, pre.at());
+      store_if(save, Packed<T, V>{}, h.at());
+      if constexpr (Cell::kHasC) store_if(save, Packed<float, V>{}, c.at());
     }
   }
 
