@@ -192,30 +192,30 @@ class KernelTest(rnn_problem.TestCase):
             fresh = problem.but(seed=seed)
             self.check(fresh, train(*fresh.data))
 
+    # The sequences have 3 * 2^30 elements. Memory that one test has used is no use to the other.
     @harness.needs_gpu_memory(50)
     def test_more_than_two_to_the_31_elements(self):
+        self.check_last_rows("cuda", 2**22, 12, "resident" if harness.ON_HOPPER else "stepwise")
+
+    @harness.needs_gpu_memory(50)
+    def test_a_workspace_of_two_to_the_32_bytes(self):
+        self.check_last_rows("portable", 2**24, 3, "stepwise")
+
+    def check_last_rows(self, implementation, rows, steps, kernel):
         hidden = 64
         weights = jaxgpu.RNNWeights(jnp.ones((1, hidden)), jnp.eye(hidden))
 
-        def last_rows(x, implementation):
-            def run(x):
-                options = {"activation": "relu", "implementation": implementation}
-                return jaxgpu.elman(x, weights, **options)[0]
-
-            y, back = jax.vjp(run, x)
+        @jax.jit
+        def last_rows(x):
+            options = {"activation": "relu", "implementation": implementation}
+            y, back = jax.vjp(lambda x: jaxgpu.elman(x, weights, **options)[0], x)
             return y[-2:, -3:, -1], back(y)[0][-2:, -3:, 0]
 
-        # The sequences have 3 * 2^30 elements, and the second workspace 2^32 bytes.
-        for implementation, rows, steps in ("cuda", 2**22, 12), ("portable", 2**24, 3):
-            x = jnp.zeros((rows, steps, 1), jnp.float16).at[-1, -3:, 0].set(np.float16([1, 2, 4]))
-            program = jax.jit(functools.partial(last_rows, implementation=implementation))
-            if harness.ON_HOPPER and implementation == "cuda":
-                self.assertEqual(
-                    [": resident" in s for s in jaxgpu.explain(program, x)], [True] * 2
-                )
-            y, d_x = program(x)
-            self.assert_equal(y, [[0, 0, 0], [1, 3, 7]])
-            self.assert_equal(d_x, hidden * np.array([[0, 0, 0], [11, 10, 7]]))
+        x = jnp.zeros((rows, steps, 1), jnp.float16).at[-1, -3:, 0].set(np.float16([1, 2, 4]))
+        self.assertEqual([kernel in line for line in jaxgpu.explain(last_rows, x)], [True] * 2)
+        y, d_x = last_rows(x)
+        self.assert_equal(y, [[0, 0, 0], [1, 3, 7]])
+        self.assert_equal(d_x, hidden * np.array([[0, 0, 0], [11, 10, 7]]))
 
 
 if __name__ == "__main__":
