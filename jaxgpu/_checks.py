@@ -1,7 +1,7 @@
 """Argument checks that all ops share. Each error names the op, the rule and what arrived."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,17 @@ def flag(op: str, name: str, value: object) -> bool:
     return bool(value)
 
 
+def is_integer(value: object) -> TypeGuard[int]:
+    """A Python or NumPy integer, and no bool."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
 def size(op: str, name: str, value: object, least: int) -> int:
     if jax.export.is_symbolic_dim(cast(int, value)):
         return cast(int, value)
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         value = value.item() if value.ndim == 0 else value  # Such as lengths.sum().
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+    if not is_integer(value) or value < least:
         raise ValueError(
             f"{op}: {name} must be an integer of at least {least}, got {value!r}."
             + static_hint(value)

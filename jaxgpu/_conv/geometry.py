@@ -61,13 +61,9 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
-def _is_int(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
 def _for_each_axis(op: str, name: str, value: Any) -> tuple[int, ...]:
     pair = value if _is_pair(value) else (value, value)
-    if not all(_is_int(n) and n >= 1 for n in pair):
+    if not all(_checks.is_integer(n) and n >= 1 for n in pair):
         raise ValueError(
             f"{op}: {name} must be a positive integer, or a pair of them, got {value!r}."
             + _checks.static_hint(pair[0])
@@ -81,8 +77,10 @@ def _edges(
     if isinstance(padding, str) and padding.upper() in _PADDINGS:
         pairs = lax.padtype_to_pads(size, window, strides, padding.upper())
         return tuple((low, high) for low, high in pairs)
-    pairs = [(padding, padding)] * 2 if _is_int(padding) else padding
-    if not (_is_pair(pairs) and all(_is_pair(p) and all(map(_is_int, p)) for p in pairs)):
+    pairs = [(padding, padding)] * 2 if _checks.is_integer(padding) else padding
+    if not (
+        _is_pair(pairs) and all(_is_pair(p) and all(map(_checks.is_integer, p)) for p in pairs)
+    ):
         raise ValueError(
             f"{op}: padding must be one of {', '.join(map(repr, _PADDINGS))}, an integer, or "
             f"((top, bottom), (left, right)), got {padding!r}.{_checks.static_hint(padding)}"

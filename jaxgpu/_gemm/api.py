@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpu import _checks, _precision
@@ -52,7 +51,7 @@ def matmul(
         mode = _precision.resolve(op, precision, default="highest")
         operands["b"] = _checks.floats(op, "b", b)
     _check_shapes(op, operands["a"].shape, operands["b"].shape)
-    if stages is not None and not (isinstance(stages, int | np.integer) and stages in STAGES):
+    if stages is not None and not (_checks.is_integer(stages) and stages in STAGES):
         raise ValueError(
             f"{op}: stages must be from {STAGES[0]} to {STAGES[-1]}, or None, got {stages!r}."
             + _checks.static_hint(stages)

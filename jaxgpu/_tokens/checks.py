@@ -29,7 +29,7 @@ def selection(op: str, index: Any, shape: tuple[int, ...]) -> tuple[Selection, j
     batch, tokens = shape[:-2], shape[-2]
     if isinstance(index, slice):
         return _slice(op, index, tokens), None
-    if _is_integer(index):
+    if _checks.is_integer(index):
         if not -tokens <= int(index) < tokens:
             raise IndexError(
                 f"{op}: index {index} is out of range for the {tokens} tokens of x, "
@@ -44,13 +44,9 @@ def selection(op: str, index: Any, shape: tuple[int, ...]) -> tuple[Selection, j
     return Selection(tokens), each
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
 def _slice(op: str, index: slice, tokens: int) -> Selection:
     for part in index.start, index.stop, index.step:
-        if part is not None and not _is_integer(part):
+        if part is not None and not _checks.is_integer(part):
             raise ValueError(
                 f"{op}: a slice must be of Python integers or None, got {index}."
                 + _checks.static_hint(part)
