@@ -98,9 +98,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--backward", action="store_true", help="time both gradients instead")
     parser.add_argument("--profile", action="store_true", help="list each kernel's time too")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
 
     cases = [(g, layer, m) for g in options.groups for m in options.modes for layer in LAYERS[g]]
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; device microseconds\n")

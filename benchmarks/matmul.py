@@ -98,9 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--profile", action="store_true", help="list each kernel's time too")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
 
     cases = [case for group in options.groups for case in GROUPS[group]]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -75,9 +75,7 @@ def parse_options() -> argparse.Namespace:
         parser.add_argument(option, nargs="+", choices=choices, default=choices)
     parser.add_argument("--peers", nargs="*", choices=["cudnn", "scan"], default=["cudnn", "scan"])
     parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
     if "cudnn" in options.peers:
         try:
             import torch

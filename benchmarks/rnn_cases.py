@@ -89,9 +89,7 @@ def rollout(dtype: str) -> Case:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
 
     cases = [
         *map(with_masks, ("rl-policy", "hydrology", "rnnt")),

@@ -41,9 +41,7 @@ def as_pytorchs(results: Any) -> list[torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
 
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         cases = itertools.product(NAMES, (False, True))

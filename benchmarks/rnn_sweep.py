@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxgpu
 import rnn_contenders as contenders
-from jaxgpu._timing import by_the_clock
+import timing
 from rnn_contenders import Workload
 
 WIDTHS = (16, 32, 64, 128, 256, 512, 640, 1024, 1536, 2048, 2816)
@@ -64,7 +64,7 @@ def speedup(program: jax.stages.Compiled, w: Workload, train: bool) -> float:
     difference = (torch.from_dlpack(ours()[0].block_until_ready()) - y).abs().max()
     if not difference < 1e-2:
         raise SystemExit(f"cuDNN and jaxgpu differ by {difference:.1e} on {w}")
-    return theirs / by_the_clock(ours, **BRIEFLY)
+    return theirs / timing.by_the_clock(ours, **BRIEFLY)
 
 
 def plot(speedups: np.ndarray, title: str, path: Path) -> None:
@@ -87,9 +87,7 @@ def plot(speedups: np.ndarray, title: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="needs matplotlib")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
 
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         cases = itertools.product(WIDTHS, BATCHES, MODES)

@@ -1,5 +1,6 @@
 """One way of timing every contender."""
 
+import argparse
 import functools
 import itertools
 import statistics
@@ -10,6 +11,14 @@ import jax
 from jaxgpu._timing import by_the_clock
 
 HOST_BOUND_MICROSECONDS = 300  # Below this, the clock may be measuring JAX's dispatch.
+
+
+def parse_on_a_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The options. Without a GPU, only --help works."""
+    options = parser.parse_args()
+    if jax.default_backend() != "gpu":
+        parser.error("this benchmark needs an NVIDIA GPU")
+    return options
 
 
 def kernels(program: jax.stages.Compiled, *args: Any, calls: int = 1) -> list[tuple[str, float]]:

@@ -107,9 +107,7 @@ def main() -> None:
     parser.add_argument("--shape", nargs=3, type=int, default=(256, 193, 768), metavar=tuple("BSD"))
     parser.add_argument("--dtype", choices=TOLERANCE, default="float16")
     parser.add_argument("--profile", action="store_true", help="list each kernel's time too")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        parser.error("this benchmark needs an NVIDIA GPU")
+    options = timing.parse_on_a_gpu(parser)
 
     rows = []
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
