@@ -94,6 +94,13 @@ class TestCase(parameterized.TestCase):
             self.assertEqual(np.shape(a), np.shape(b), where)
             self.assertLessEqual(relative_error(a, b), tolerance, where)
 
+    def assert_bad_argument(self, kind, message, op, arguments):
+        """Tracing must raise an error that starts with the op's name, and holds `message`."""
+        with self.assertRaises(kind) as caught:
+            jax.eval_shape(lambda: op(**arguments))
+        self.assertStartsWith(str(caught.exception), f"{op.__name__}: ")
+        self.assertIn(message, str(caught.exception))
+
     def assert_equal(self, actual, expected):
         np.testing.assert_array_equal(wide(actual), wide(expected), strict=True)
 

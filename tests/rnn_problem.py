@@ -10,10 +10,10 @@ import numpy as np
 import harness
 import jaxgpu
 import oracle
+from matmul_problem import ACCURATE
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 DTYPES = ("float16", "bfloat16", "float32")
-ACCURATE = ("highest", "ieee", "tf32x3", "fp16x3")
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 LAYERS = {
     "lstm": jaxgpu.lstm,

@@ -180,10 +180,7 @@ class ErrorTest(harness.TestCase):
         ("integers", TypeError, {"x": X.astype(np.uint8)}, "x must be float16, bfloat16, float32"),
     )
     def test_bad_argument(self, kind, changes, message):
-        with self.assertRaises(kind) as caught:
-            jax.eval_shape(functools.partial(jaxgpu.conv2d, **{"x": X, "w": W} | changes))
-        self.assertStartsWith(str(caught.exception), "conv2d: ")
-        self.assertIn(message, str(caught.exception))
+        self.assert_bad_argument(kind, message, jaxgpu.conv2d, {"x": X, "w": W} | changes)
 
     def test_misused_prepared(self):
         p = jaxgpu.prepare(W)

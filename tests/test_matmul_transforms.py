@@ -89,10 +89,7 @@ class ErrorTest(harness.TestCase):
         ("implementation", ValueError, {"implementation": "cublas"}, "got 'cublas'"),
     )
     def test_bad_argument(self, kind, changes, message):
-        with self.assertRaises(kind) as caught:
-            jax.eval_shape(functools.partial(jaxgpu.matmul, **{"a": A, "b": B} | changes))
-        self.assertStartsWith(str(caught.exception), "matmul: ")
-        self.assertIn(message, str(caught.exception))
+        self.assert_bad_argument(kind, message, jaxgpu.matmul, {"a": A, "b": B} | changes)
 
     def test_named_kernels_never_fall_back(self):
         product = jax.jit(functools.partial(jaxgpu.matmul, implementation="cuda"))

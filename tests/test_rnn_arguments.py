@@ -20,10 +20,7 @@ NARROW = Problem("lstm", hidden=8).data[0]["weights"]
 
 class ErrorTest(harness.TestCase):
     def assert_refused(self, kind, message, function, **changes):
-        with self.assertRaises(kind) as caught:
-            jax.eval_shape(lambda: function(**{"x": X, "weights": W} | changes))
-        self.assertStartsWith(str(caught.exception), f"{function.__name__}: ")
-        self.assertIn(message, str(caught.exception))
+        self.assert_bad_argument(kind, message, function, {"x": X, "weights": W} | changes)
 
     @parameterized.named_parameters(
         (f"{i}_{next(iter(changes))}", changes, message)

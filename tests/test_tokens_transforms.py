@@ -167,10 +167,7 @@ ARGUMENTS = {
 
 class ErrorTest(harness.TestCase):
     def check(self, op, kind, changes, message):
-        with self.assertRaises(kind) as caught:
-            jax.eval_shape(functools.partial(getattr(jaxgpu, op), **ARGUMENTS[op] | changes))
-        self.assertStartsWith(str(caught.exception), f"{op}: ")
-        self.assertIn(message, str(caught.exception))
+        self.assert_bad_argument(kind, message, getattr(jaxgpu, op), ARGUMENTS[op] | changes)
 
     @parameterized.parameters(
         (IndexError, {"index": 6}, "index 6 is out of range for the 6 tokens of x"),
