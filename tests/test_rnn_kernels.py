@@ -15,8 +15,14 @@ from jaxgpu.ffi import loader
 from rnn_problem import DTYPES, EVERYTHING, Problem
 
 
+class TestCase(rnn_problem.TestCase):
+    def assert_both_passes_take(self, kernel, train, *args):
+        lines = jaxgpu.explain(train, *args)
+        self.assertEqual([f": {kernel}" in line for line in lines], [True, True], lines)
+
+
 @harness.needs_hopper
-class ResidentTest(rnn_problem.TestCase):
+class ResidentTest(TestCase):
     implementation = "cuda"
 
     @parameterized.parameters(*rnn_tilings.RESIDENT)
@@ -33,18 +39,16 @@ class ResidentTest(rnn_problem.TestCase):
     )
     def test_widest_layer_over_many_steps(self, kind, cell):
         problem = Problem(cell, steps=100, batch=9, inputs=64, hidden=512, time_major=True, **kind)
-        lines = jaxgpu.explain(problem.train, *problem.data)
-        self.assertEqual([": resident" in line for line in lines], [True, True])
+        self.assert_both_passes_take("resident", problem.train, *problem.data)
         self.check(problem)
 
 
 @harness.needs_hopper
-class WideTest(rnn_problem.TestCase):
+class WideTest(TestCase):
     implementation = "cuda"
 
     def check_is_wide(self, problem):
-        lines = jaxgpu.explain(problem.train, *problem.data)
-        self.assertEqual([": wide" in line for line in lines], [True, True])
+        self.assert_both_passes_take("wide", problem.train, *problem.data)
 
     @parameterized.product(cell=("lstm", "gru", "relu"), dtype=DTYPES, batch=(5, 41, 70))
     def test_every_feature_in_teams_of_each_size(self, cell, dtype, batch):
@@ -108,7 +112,7 @@ class WideTest(rnn_problem.TestCase):
 
 
 @harness.needs_gpu
-class PortableTest(rnn_problem.TestCase):
+class PortableTest(TestCase):
     implementation = "portable"
 
     @parameterized.product(rows=rnn_tilings.STEPWISE_ROWS, split=(False, True))
@@ -133,12 +137,12 @@ class PortableTest(rnn_problem.TestCase):
         problem = Problem(cell, dtype, 30, 21, 9, hidden, precision=precision, pair=True)
         problem = problem.but(**EVERYTHING)
         train = functools.partial(problem.train, implementation="portable")
-        self.assertEqual([": tiny" in s for s in jaxgpu.explain(train, *problem.data)], [True] * 2)
+        self.assert_both_passes_take("tiny", train, *problem.data)
         self.check(problem)
 
 
 @harness.needs_gpu
-class KernelTest(rnn_problem.TestCase):
+class KernelTest(TestCase):
     @parameterized.parameters(
         ("tiny", "lstm", 12),
         ("resident", "gru", 250),
@@ -153,7 +157,7 @@ class KernelTest(rnn_problem.TestCase):
         implementation = "portable" if kernel in ("tiny", "stepwise") else "cuda"
         train = jax.jit(functools.partial(problem.train, implementation=implementation))
         if harness.ON_HOPPER:
-            self.assertEqual([kernel in line for line in jaxgpu.explain(train, *data)], [True] * 2)
+            self.assert_both_passes_take(kernel, train, *data)
         train(*problem.data)  # Leaves other results in the memory that the next call is given.
         self.check(problem, train(*data), problem.expected(data))
 
@@ -212,7 +216,7 @@ class KernelTest(rnn_problem.TestCase):
             return y[-2:, -3:, -1], back(y)[0][-2:, -3:, 0]
 
         x = jnp.zeros((rows, steps, 1), jnp.float16).at[-1, -3:, 0].set(np.float16([1, 2, 4]))
-        self.assertEqual([kernel in line for line in jaxgpu.explain(last_rows, x)], [True] * 2)
+        self.assert_both_passes_take(kernel, last_rows, x)
         y, d_x = last_rows(x)
         self.assert_equal(y, [[0, 0, 0], [1, 3, 7]])
         self.assert_equal(d_x, hidden * np.array([[0, 0, 0], [11, 10, 7]]))
