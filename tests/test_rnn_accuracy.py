@@ -38,7 +38,8 @@ class AccuracyTest(rnn_problem.TestCase):
         self.check(Problem(cell, dtype, 5, 18, 9, hidden, **EVERYTHING))
 
     @parameterized.parameters(("lstm", "float16"), ("gru", "float32"))
-    def test_large_enough_for_xla_to_form_the_gradients(self, cell, dtype):
+    def test_large_batch(self, cell, dtype):
+        """At this size XLA forms the float32 gradients, and our products the float16 ones."""
         self.check(Problem(cell, dtype, 12, 1200, 24, 100, pair=True, **EVERYTHING))
 
     @parameterized.parameters(
