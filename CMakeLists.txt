@@ -41,19 +41,24 @@ target_compile_options(settings INTERFACE
 
 add_library(hopper OBJECT
   cc/gemm/sm90_wgmma.cu cc/gemm/sm90_wgmma_gather.cu
-  cc/rnn/sm90_resident_forward.cu cc/rnn/sm90_resident_backward.cu cc/rnn/sm90_wide.cu)
+  cc/rnn/sm90_resident_forward.cu cc/rnn/sm90_resident_backward.cu cc/rnn/sm90_wide.cu
+  cc/rnn/sm90_streaming_forward.cu cc/rnn/sm90_streaming_backward.cu)
 target_link_libraries(hopper PUBLIC settings)
 
 # sm_80 code also runs on sm_86 and sm_89. The driver compiles the PTX for anything after sm_90.
+add_library(ampere OBJECT
+  cc/gemm/sm80_mma.cu cc/rnn/stepwise_mma_backward.cu cc/rnn/stepwise_mma_forward.cu)
+set_target_properties(ampere PROPERTIES CUDA_ARCHITECTURES "80-real;90")
+target_link_libraries(ampere PUBLIC settings)
+
 add_library(kernels STATIC
   cc/common/device.cu
   cc/gemm/fma.cu cc/gemm/pack.cu cc/gemm/pack_images.cu cc/gemm/pipeline.cc cc/gemm/planner.cc
-  cc/gemm/repair.cu cc/gemm/sm80_mma.cu cc/gemm/sum_of_splits.cu
-  cc/rnn/planner.cc cc/rnn/stepwise_fma.cu cc/rnn/stepwise_mma_backward.cu
-  cc/rnn/stepwise_mma_forward.cu cc/rnn/tiny.cu
+  cc/gemm/repair.cu cc/gemm/sum_of_splits.cu
+  cc/rnn/planner.cc cc/rnn/stepwise_fma.cu cc/rnn/tiny.cu
   cc/tokens/gather.cu cc/tokens/layer_norm_backward.cu cc/tokens/layer_norm_forward.cu)
 set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "75-real;80-real;90")
-target_link_libraries(kernels PUBLIC hopper)
+target_link_libraries(kernels PUBLIC ampere hopper)
 
 ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
 find_package(nanobind CONFIG REQUIRED)

@@ -29,17 +29,20 @@ class Sweep : Bench {
     const int64_t cells = states * problem_.steps;
 
     T *projection, *w_hh, *y, *pre, *h_before, *d_projection, *d_recurrent;
-    float *c_before, *h, *c;
+    float *c_before, *h, *c, *bias, *d_bias;
     JAXGPU_TRY(allocate(gates * cells, 1, &projection, &d_projection, &d_recurrent, &want_));
     JAXGPU_TRY(allocate(problem_.layers() * gates * hidden * hidden, 1 / std::sqrt(hidden), &w_hh));
     JAXGPU_TRY(allocate(cells, 1, &y, &h_before));
     JAXGPU_TRY(allocate(4 * cells, 1, &pre));
     JAXGPU_TRY(allocate(cells, 1, &c_before));
     JAXGPU_TRY(allocate(states, 1, &h, &c));
-    const int64_t ring = wide::ring_bytes(problem_, Pass::kBackward) / sizeof(T);
-    JAXGPU_TRY(allocate(std::max(2 * states, ring), 1, &scratch_));
+    JAXGPU_TRY(allocate(4 * states, 1, &bias, &d_bias));
+    const int64_t scratch_bytes =
+        std::max(wide::ring_bytes(problem_, Pass::kBackward),
+                 streaming::ScratchBytes(problem_, Pass::kForward).total());
+    JAXGPU_TRY(allocate(scratch_bytes / sizeof(T), 1, &scratch_));
 
-    ForwardArgs forward = {problem_, projection, w_hh};
+    ForwardArgs forward = {problem_, projection, w_hh, bias};
     forward.y = y;
     forward.final = {h, c};
     JAXGPU_TRY(stepwise::run_by_fma(forward, scratch_, device_, nullptr));
@@ -50,6 +53,7 @@ class Sweep : Bench {
     BackwardArgs backward = {problem_, w_hh, {}, {pre, h_before, c_before}, y};
     backward.d_projection = d_projection;
     backward.d_recurrent = d_recurrent;
+    backward.d_bias = d_bias;
     backward.d_initial = {h, c};
     JAXGPU_TRY(stepwise::run_by_fma(backward, scratch_, device_, nullptr));
     return sweep("backward", backward, d_projection, gates * cells);
@@ -81,17 +85,20 @@ class Sweep : Bench {
     return {};
   }
 
-  static std::string describe(const tiny::Schedule&) { return "tiny,,,,,,"; }
+  static std::string describe(const tiny::Schedule&) { return "tiny,,,,,,,,"; }
   static std::string describe(const Schedule& s) {
     const Tiling& t = kTilings[s.tiling];
     return concat("resident,", t.width, ',', t.units, ',', t.thread_units, ',', s.tiles, ',',
-                  s.rows, ',');
+                  s.rows, ",,,");
   }
   static std::string describe(const wide::Schedule& s) {
-    return concat("wide,,,,,", s.rows, ',', s.teams);
+    return concat("wide,,,,,", s.rows, ',', s.teams, ",,");
+  }
+  static std::string describe(const streaming::Schedule& s) {
+    return concat("streaming,,", s.units, ",,,", s.rows, ",,", s.splits, ',', s.band);
   }
   static std::string describe(const stepwise::Schedule& s) {
-    return concat("stepwise,,,,,", s.rows, ',');
+    return concat("stepwise,,,,,", s.rows, ",,,");
   }
 
   Problem problem_;
@@ -111,8 +118,8 @@ Status sweep_all() {
   }
 
   std::puts(
-      "cell,type,T,B,H,R,pass,kernel,width,units,thread_units,tiles,rows,teams,estimate,us_a_step,"
-      "error");
+      "cell,type,T,B,H,R,pass,kernel,width,units,thread_units,tiles,rows,teams,splits,band,"
+      "estimate,us_a_step,error");
   std::string cell, dtype;
   for (int t, b, h, r; std::cin >> cell >> dtype >> t >> b >> h >> r;) {
     const std::string label = concat(cell, ',', dtype, ',', t, ',', b, ',', h, ',', r);

@@ -53,6 +53,17 @@ class WideSchedule:
     @property
     def teams(self) -> int: ...
 
+class StreamingSchedule:
+    kernel: Literal["streaming"]
+    @property
+    def rows(self) -> int: ...
+    @property
+    def units(self) -> int: ...
+    @property
+    def splits(self) -> int: ...
+    @property
+    def band(self) -> int: ...
+
 class StepwiseSchedule:
     kernel: Literal["stepwise"]
     @property
@@ -60,7 +71,9 @@ class StepwiseSchedule:
     @property
     def tensor_cores(self) -> bool: ...
 
-RnnPlan: TypeAlias = TinySchedule | ResidentSchedule | WideSchedule | StepwiseSchedule
+RnnPlan: TypeAlias = (
+    TinySchedule | ResidentSchedule | WideSchedule | StreamingSchedule | StepwiseSchedule
+)
 
 def plan_rnn(
     device: Device,
@@ -75,6 +88,7 @@ def plan_rnn(
     portable: bool,
     tensor_cores: bool,
     split: bool,
+    may_stream: bool,
 ) -> RnnPlan: ...
 
 class GemmPlan:

@@ -67,6 +67,11 @@ void bind_rnn_planner(nb::module_& module) {
   bind_schedule<wide::Schedule>(module, "WideSchedule", "wide")
       .def_ro("rows", &wide::Schedule::rows)
       .def_ro("teams", &wide::Schedule::teams);
+  bind_schedule<streaming::Schedule>(module, "StreamingSchedule", "streaming")
+      .def_ro("rows", &streaming::Schedule::rows)
+      .def_ro("units", &streaming::Schedule::units)
+      .def_ro("splits", &streaming::Schedule::splits)
+      .def_ro("band", &streaming::Schedule::band);
   bind_schedule<tiny::Schedule>(module, "TinySchedule", "tiny");
   bind_schedule<stepwise::Schedule>(module, "StepwiseSchedule", "stepwise")
       .def_ro("rows", &stepwise::Schedule::rows)
@@ -77,7 +82,8 @@ void bind_rnn_planner(nb::module_& module) {
   module.def(
       "plan_rnn",
       [](const Device& device, std::string_view cell, int itemsize, int layers, int steps,
-         int batch, int hidden, bool backward, bool portable, bool tensor_cores, bool split) {
+         int batch, int hidden, bool backward, bool portable, bool tensor_cores, bool split,
+         bool may_stream) {
         const auto kind = parse_cell(cell);
         if (!kind) throw std::invalid_argument(concat("unknown cell ", cell));
         const DType type = itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
@@ -85,10 +91,10 @@ void bind_rnn_planner(nb::module_& module) {
         const Problem problem = {*kind,  type,  layers, 1,     steps,   batch,
                                  hidden, pitch, true,   false, INFINITY};
         return plan(problem, backward ? Pass::kBackward : Pass::kForward,
-                    {portable, arithmetic(tensor_cores, split)}, device);
+                    {portable, arithmetic(tensor_cores, split), true, may_stream}, device);
       },
       "device"_a, nb::kw_only(), "cell"_a, "itemsize"_a, "layers"_a, "steps"_a, "batch"_a,
-      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a, "split"_a);
+      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a, "split"_a, "may_stream"_a);
 }
 
 void bind_gemm_planner(nb::module_& module) {

@@ -6,7 +6,7 @@ import itertools
 import jax.numpy as jnp
 
 from jaxgpu.ffi.rnn import Recurrence
-from rnn_problem import DTYPES, EVERYTHING, Problem
+from rnn_problem import DTYPES, EVERYTHING, GATES, Problem
 
 RESIDENT = tuple(range(13))
 STEPWISE_ROWS = (16, 32, 64, 128)
@@ -14,6 +14,8 @@ STEPWISE_ROWS = (16, 32, 64, 128)
 CELLS = ("lstm", "gru", "tanh")
 BATCHES = (3, 13, 29, 61, 127, 253, 509, 1021, 2039, 4093, 8191)
 WIDTHS = (27, 61, 123, 250, 379, 509)
+STREAMED_BATCHES = (29, 61, 127, 253, 509, 1021)
+STREAMED_WIDTHS = (531, 763, 1099, 1531, 2203)
 
 
 def resident(device, tiling, split=False):
@@ -28,6 +30,28 @@ def stepwise(device, rows, split=False):
         return plan.kernel == "stepwise" and plan.rows == rows
 
     return _for_each_pass(device, is_wanted, rows.bit_length(), steps=3, split=split, portable=True)
+
+
+def streaming(device):
+    """The least problems that between them take each tile and cluster, and a band, in each pass."""
+    kinds = itertools.cycle(itertools.product(DTYPES, CELLS))
+    sizes = itertools.product(STREAMED_BATCHES, STREAMED_WIDTHS, (False, True), range(3))
+    found, seen = [], set()
+    for batch, hidden, pair, _ in sorted(sizes, key=lambda s: s[0] * s[1] ** 2 * (1 + s[2])):
+        dtype, cell = next(kinds)
+        problem = Problem(cell, dtype, 4, batch, 16, hidden, pair=pair, **EVERYTHING)
+        problem = problem.but(time_major=len(found) % 2 == 0, reverse=not pair and batch % 4 == 1)
+        traits = set()
+        for backward in False, True:
+            plan = recurrence(problem, portable=False).plan(device, backward=backward)
+            if plan.kernel == "streaming":
+                width = plan.units * (1 if backward else GATES[cell])
+                own = ("tile", plan.rows, width), ("splits", plan.splits), ("band", plan.band > 1)
+                traits |= {(backward, *trait) for trait in own}
+        if traits - seen:
+            found.append(problem)
+            seen |= traits
+    return found
 
 
 def _for_each_pass(device, is_wanted, turn, steps, split, portable):

@@ -10,6 +10,7 @@ import argparse
 import functools
 import itertools
 import os
+import re
 
 os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
 
@@ -38,24 +39,27 @@ def run_recurrence(problem, portable=False):
     if problem.batch > 500:  # Racecheck is slow. The third step is the first to reuse a stage.
         problem = problem.but(steps=3)
     dtype, batch, steps = jnp.dtype(problem.dtype), problem.batch, problem.steps
-    rnn = rnn_tilings.recurrence(
-        problem.but(pair=True, time_major=problem.hidden % 2 == 0), portable
-    )
-    tokens = rnn.tokens
+    time_major = problem.time_major or problem.hidden % 2 == 0
+    rnn = rnn_tilings.recurrence(problem.but(time_major=time_major), portable)
+    tokens, layers = rnn.tokens, (1, rnn.directions)
     gates, pitch, parts = GATES[rnn.cell], rnn.pitch, "hc" if rnn.cell == "lstm" else "h"
 
     def states(*stems):
-        return {s + p: draw((1, 2, batch, pitch), np.float32) for s in stems for p in parts}
+        return {s + p: draw((*layers, batch, pitch), np.float32) for s in stems for p in parts}
 
     shared = {
-        "w_hh": draw((1, 2, pitch, gates, pitch), dtype),
+        "w_hh": draw((*layers, pitch, gates, pitch), dtype),
         "lengths": rng.integers(-1, steps + 3, (1, batch), np.int32),
         "resets": rng.random(tokens) < 0.2,
     }
     inputs = {
-        "projection": draw((*tokens, 2, gates, pitch), dtype),
-        "bias": draw((1, 2, SLOTS[rnn.cell], pitch), np.float32),
+        "projection": draw((*tokens, rnn.directions, gates, pitch), dtype),
+        "bias": draw((*layers, SLOTS[rnn.cell], pitch), np.float32),
     }
+    if steps == 1:
+        del inputs["bias"]
+        inputs |= {name: draw((*layers, gates, pitch), dtype) for name in ("b_ih", "b_hh")}
+        inputs["first_h"] = draw((*layers, batch, pitch), dtype)
     outputs = rnn.forward(shared | inputs | states("initial_", "reset_"), save=True)
     saved = {name: outputs[name] for name in rnn.residuals()} | {"d_y": outputs["y"]}
     gradients = rnn.backward(shared | saved | states("d_final_"), d_bias=True, d_reset=True)
@@ -75,10 +79,13 @@ def recurrence_jobs():
         for rows in rnn_tilings.STEPWISE_ROWS:
             add(rnn_tilings.stepwise(device, rows, split), portable=True)
     kinds = ("lstm", "float16", 7), ("gru", "float32", 20), ("relu", "bfloat16", 32)
-    add([Problem(cell, dtype, 9, 5, 1, hidden) for cell, dtype, hidden in kinds], portable=True)
-    add([Problem(cell, batch=19, hidden=37, precision="ieee") for cell, *_ in kinds], portable=True)
-    wide = Problem("lstm", "float16", 9, 5, 1, 530), Problem("gru", "float32", 7, 70, 1, 530)
-    add(wide, portable=False)
+    pair = functools.partial(Problem, pair=True)
+    add([pair(cell, dtype, 9, 5, 1, hidden) for cell, dtype, hidden in kinds], portable=True)
+    for portable in False, True:
+        add([pair(cell, dtype, 1, 70, 1, 5 * hidden) for cell, dtype, hidden in kinds], portable)
+    add([pair(cell, batch=19, hidden=37, precision="ieee") for cell, *_ in kinds], portable=True)
+    wide = pair("lstm", "float16", 9, 5, 1, 530), pair("gru", "float32", 7, 50, 1, 530)
+    add([*wide, *rnn_tilings.streaming(device)], portable=False)
     return jobs
 
 
@@ -137,10 +144,15 @@ def token_jobs():
     return [functools.partial(run_tokens, *problem) for problem in problems]
 
 
+def describe(job):
+    return " ".join(map(str, [job.func.__name__, *job.args]))
+
+
 def main():
     parser = argparse.ArgumentParser(description="A target for compute-sanitizer.")
     parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("I", "OF"))
-    first, stride = parser.parse_args().part
+    parser.add_argument("--only", default="", metavar="REGEX", help="as the problems are printed")
+    options = parser.parse_args()
 
     jobs = recurrence_jobs()
     formats = [(mode, "float32") for mode in ("highest", "tf32x3", "tf32")] + [(None, "float16")]
@@ -152,10 +164,12 @@ def main():
     jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
     jobs += convolution_jobs() + token_jobs()
 
-    for job in jobs[first::stride]:
-        print(job.func.__name__, *job.args, flush=True)
+    first, stride = options.part
+    chosen = [job for job in jobs if re.search(options.only, describe(job))][first::stride]
+    for job in chosen:
+        print(describe(job), flush=True)
         job()
-    print(f"Ran {len(jobs[first::stride])} of {len(jobs)} problems.")
+    print(f"Ran {len(chosen)} of {len(jobs)} problems.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The choice of a recurrent kernel, for devices that need not be present."""
 
+import functools
+
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -17,7 +19,7 @@ class PlannerTest(harness.TestCase):
         extension = loader.extension()
         problem = {"cell": "lstm", "itemsize": 2, "layers": 1, "steps": 100, "batch": 32}
         problem |= {"hidden": 256, "backward": False}
-        problem |= {"portable": False, "tensor_cores": True, "split": False}
+        problem |= {"portable": False, "tensor_cores": True, "split": False, "may_stream": False}
         return extension.plan_rnn(extension.Device(*device), **problem | changes)
 
     @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
@@ -55,6 +57,16 @@ class PlannerTest(harness.TestCase):
             self.assertNotEmpty(rnn_tilings.resident(device, tiling), tiling)
         for rows in rnn_tilings.STEPWISE_ROWS:
             self.assertNotEmpty(rnn_tilings.stepwise(device, rows), rows)
+
+    @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
+    def test_a_step_that_is_a_large_product_streams(self, **problem):
+        plan = functools.partial(self.plan, may_stream=True, **problem)
+        for batch, hidden in (512, 1024), (2048, 640), (64, 2816):
+            self.assertEqual(plan(batch=batch, hidden=hidden).kernel, "streaming")
+        self.assertEqual(plan(batch=16, hidden=1024).kernel, "wide")
+        self.assertEqual(plan(batch=64, hidden=512).kernel, "resident")
+        self.assertEqual(plan(batch=512, hidden=1024, portable=True).kernel, "stepwise")
+        self.assertLessEqual(plan(SLICE_OF_A_CARD, batch=512, hidden=1024).splits, 4)
 
     def test_a_single_step_of_a_wide_layer_loads_no_weights_to_keep(self):
         self.assertEqual(self.plan(steps=1, hidden=1024).kernel, "stepwise")

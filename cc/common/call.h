@@ -55,6 +55,7 @@ class Call {
             Need need = Need::kRequired) {
     return static_cast<T*>(take(results_, name, type, shape, need));
   }
+  bool has_operand(std::string_view name) { return find(operands_, name) != nullptr; }
   bool has_result(std::string_view name) { return find(results_, name) != nullptr; }
 
   // The result named "workspace".

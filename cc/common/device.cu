@@ -16,7 +16,7 @@ __global__ void placeholder() {}
 Status count_clusters(Device* device) {
   JAXGPU_TRY(allow_large_launches(placeholder, device->shared_bytes));
   for (int blocks = 1; blocks <= kMaxClusterBlocks; ++blocks) {
-    const LaunchConfig config(blocks, 32, device->shared_bytes, nullptr, blocks);
+    const LaunchConfig config({blocks, 32, device->shared_bytes, blocks}, nullptr);
     const cudaError_t error =
         cudaOccupancyMaxActiveClusters(&device->clusters[blocks], placeholder, config.get());
     if (error == cudaErrorInvalidClusterSize) break;  // A slice of a card, as under MIG.

@@ -5,31 +5,45 @@
 
 #include <cstdint>
 #include <limits>
-#include <type_traits>
 
 #include "common/status.h"
 
 namespace jaxgpu {
 
-// A one-dimensional grid. `cluster_blocks` = 0 launches without clusters.
+// A one-dimensional grid.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster_blocks = 0;  // 0 launches without clusters.
+  bool together = false;
+};
+
 class LaunchConfig {
  public:
-  LaunchConfig(int blocks, int threads, int shared_bytes, cudaStream_t stream, int cluster_blocks) {
-    cluster_.id = cudaLaunchAttributeClusterDimension;
-    cluster_.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
-    config_.gridDim = dim3(blocks);
-    config_.blockDim = dim3(threads);
-    config_.dynamicSmemBytes = shared_bytes;
+  LaunchConfig(const Grid& grid, cudaStream_t stream) {
+    config_.gridDim = dim3(grid.blocks);
+    config_.blockDim = dim3(grid.threads);
+    config_.dynamicSmemBytes = grid.shared_bytes;
     config_.stream = stream;
-    config_.attrs = &cluster_;
-    config_.numAttrs = cluster_blocks > 0 ? 1 : 0;
+    config_.attrs = attributes_;
+    if (grid.cluster_blocks > 0) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
+    }
+    if (grid.together) add(cudaLaunchAttributeCooperative).cooperative = 1;
   }
   LaunchConfig(const LaunchConfig&) = delete;
 
   const cudaLaunchConfig_t* get() const { return &config_; }
 
  private:
-  cudaLaunchAttribute cluster_ = {};
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  }
+
+  cudaLaunchAttribute attributes_[2] = {};
   cudaLaunchConfig_t config_ = {};
 };
 
@@ -51,33 +65,21 @@ Status allow_large_launches(Kernel kernel, int shared_bytes) {
       "raising a kernel's cluster limit");
 }
 
-struct Grid {
-  int64_t blocks;
-  int threads;
-  int shared_bytes = 0;
-  int cluster_blocks = 0;
-};
-
 template <class Kernel, class... Args>
 Status launch(Kernel kernel, Grid grid, cudaStream_t stream, const Args&... args) {
   if (grid.blocks > std::numeric_limits<int>::max()) {
     return invalid_argument("the launch needs ", grid.blocks, " blocks; CUDA allows 2^31 - 1");
   }
-  const LaunchConfig config(static_cast<int>(grid.blocks), grid.threads, grid.shared_bytes, stream,
-                            grid.cluster_blocks);
+  const LaunchConfig config(grid, stream);
   return cuda_status(cudaLaunchKernelEx(config.get(), kernel, args...), "launching a kernel");
 }
 
 // For blocks that wait for each other: CUDA starts them only when all can run at once, and refuses
 // a grid that never could.
-template <class... Parameters, class... Args>
-Status launch_together(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
-                       Args... args) {
-  static_assert((std::is_same_v<Parameters, Args> && ...));
-  void* pointers[] = {&args...};
-  return cuda_status(cudaLaunchCooperativeKernel(kernel, grid.blocks, grid.threads, pointers,
-                                                 grid.shared_bytes, stream),
-                     "launching a cooperative kernel");
+template <class Kernel, class... Args>
+Status launch_together(Kernel kernel, Grid grid, cudaStream_t stream, const Args&... args) {
+  grid.together = true;
+  return launch(kernel, grid, stream, args...);
 }
 
 }  // namespace jaxgpu

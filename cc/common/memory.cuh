@@ -78,6 +78,17 @@ __device__ __forceinline__ void prefetch_to_l2_if(bool condition, const void* ad
   asm volatile(JAXGPU_IF("prefetch.global.L2 [%1]")::"r"(int{condition}), "l"(address));
 }
 
+// A counter that orders memory between blocks: whoever reads a count sees what was written before.
+__device__ __forceinline__ void increment_release(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_acquire(const uint32_t* counter) {
+  uint32_t count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // Makes the compiler finish computing `value` here. Left alone, it puts work off until the first
 // use, which may be on the far side of a wait.
 template <class Value>

@@ -28,7 +28,6 @@ __device__ __forceinline__ Packed<T, N> round_for_mma(Packed<T, N> packed) {
 template <class T>
 __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
 #define JAXGPU_MMA(shape, type)                                    \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -42,9 +41,6 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint3
     JAXGPU_MMA("m16n8k8", "tf32");
   }
 #undef JAXGPU_MMA
-#else
-  __trap();  // Planners choose FMA kernels for these devices.
-#endif
 }
 
 }  // namespace jaxgpu

@@ -24,6 +24,12 @@ __device__ __forceinline__ Packed<T, N> load_shared(uint32_t address) {
   return Packed<T, N>::load(__cvta_shared_to_generic(address));
 }
 
+// __syncthreads for some of a block's warps. That one has barrier 0.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void meet() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
 // Transaction barriers. A phase ends once it has had its arrivals, and the bytes that they said to
 // expect have landed, in either order.
 
@@ -38,6 +44,12 @@ __device__ __forceinline__ void mbarrier_init_fence() {
 
 __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive_if(bool condition, uint32_t barrier) {
+  asm volatile(JAXGPU_IF("mbarrier.arrive.shared::cta.b64 _, [%1]")::"r"(int{condition}),
+               "r"(barrier)
+               : "memory");
 }
 
 __device__ __forceinline__ void mbarrier_arrive_expecting(uint32_t barrier, int bytes) {
@@ -75,6 +87,25 @@ __device__ __forceinline__ void mbarrier_arrive_in_block_if(bool condition, uint
   asm volatile(JAXGPU_IF("mbarrier.arrive.shared::cluster.b64 _, [%1]")::"r"(int{condition}),
                "r"(in_block(barrier, rank))
                : "memory");
+}
+
+// A block's writes to its own shared memory reach others of its cluster if the first of these comes
+// before its arrival on their barrier, and the second after their wait.
+__device__ __forceinline__ void fence_shared_for_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void acquire_shared_in_cluster() {
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ Packed<float, 4> load_from_block(uint32_t address, int rank) {
+  Packed<float, 4> value;
+  uint32_t* w = value.words;
+  asm volatile("ld.shared::cluster.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(in_block(address, rank)));
+  return value;
 }
 
 // Stores into block `rank` and counts the bytes on its `barrier`, without waiting for either.

@@ -33,6 +33,11 @@ Status invalid_argument(const Parts&... parts) {
 // `doing` completes the sentence "CUDA failed while ...".
 inline Status cuda_status(cudaError_t error, const char* doing) {
   if (error == cudaSuccess) return {};
+  if (error == cudaErrorInsufficientDriver) {
+    return {Status::Code::kInternal,
+            "the kernels need NVIDIA driver 580 or later, for CUDA 13. Update the driver, or pass "
+            "implementation=\"jax\" to run without them."};
+  }
   return {Status::Code::kInternal, concat("CUDA failed while ", doing, ": ",
                                           cudaGetErrorString(error), " (", int{error}, ")")};
 }

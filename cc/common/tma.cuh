@@ -16,7 +16,8 @@ namespace jaxgpu::sm90 {
 struct TensorShape {
   std::array<int64_t, 4> sizes;    // The contiguous axis first.
   std::array<int64_t, 3> strides;  // Of the other axes, in bytes: multiples of 16.
-  int box_rows;                    // A copy moves this many rows of 128 bytes.
+  int box_rows;                    // A copy moves this many rows of 128 bytes,
+  int box_planes = 1;              // from each of this many places along the third axis.
 };
 
 // Looks a function up in the driver, which we do not link against.
@@ -60,7 +61,8 @@ Status encode(const DriverCall<Function>& call, CUtensorMap* map, const void* da
 inline Status describe_tensor(CUtensorMap* map, const void* data, DType type, bool as_tf32,
                               const TensorShape& shape) {
   static const DriverCall<PFN_cuTensorMapEncodeTiled_v12000> call("cuTensorMapEncodeTiled");
-  const cuuint32_t box[4] = {128u / size_of(type), cuuint32_t(shape.box_rows), 1, 1};
+  const cuuint32_t box[4] = {128u / size_of(type), cuuint32_t(shape.box_rows),
+                             cuuint32_t(shape.box_planes), 1};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   return encode(call, map, data, type, as_tf32, shape, box, steps);
 }
@@ -119,6 +121,11 @@ __device__ __forceinline__ void load_pixels(uint32_t to, const CUtensorMap& map,
 // Lets the copy engine, and wgmma, see the writes to shared memory that this thread can see.
 __device__ __forceinline__ void fence_for_copy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The same for global memory.
+__device__ __forceinline__ void fence_global_for_copy() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // Stores a box, less whatever lies past an edge.

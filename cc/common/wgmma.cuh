@@ -70,11 +70,12 @@ template <>
 inline constexpr char kWgmmaLayouts<float, true, true>[] = " ";
 
 // clang-format off
-#define JAXGPU_NAMES_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
-  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define JAXGPU_NAMES_64 JAXGPU_NAMES_32 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+#define JAXGPU_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAXGPU_NAMES_24 JAXGPU_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define JAXGPU_NAMES_32 JAXGPU_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAXGPU_NAMES_48 JAXGPU_NAMES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define JAXGPU_NAMES_64 JAXGPU_NAMES_48 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define JAXGPU_NAMES_96 JAXGPU_NAMES_64 \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
@@ -85,8 +86,11 @@ inline constexpr char kWgmmaLayouts<float, true, true>[] = " ";
 #define JAXGPU_4_SUMS(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define JAXGPU_16_SUMS(i) \
   JAXGPU_4_SUMS(i), JAXGPU_4_SUMS(i + 4), JAXGPU_4_SUMS(i + 8), JAXGPU_4_SUMS(i + 12)
-#define JAXGPU_SUMS_32 JAXGPU_16_SUMS(0), JAXGPU_16_SUMS(16)
-#define JAXGPU_SUMS_64 JAXGPU_SUMS_32, JAXGPU_16_SUMS(32), JAXGPU_16_SUMS(48)
+#define JAXGPU_SUMS_16 JAXGPU_16_SUMS(0)
+#define JAXGPU_SUMS_24 JAXGPU_SUMS_16, JAXGPU_4_SUMS(16), JAXGPU_4_SUMS(20)
+#define JAXGPU_SUMS_32 JAXGPU_SUMS_16, JAXGPU_16_SUMS(16)
+#define JAXGPU_SUMS_48 JAXGPU_SUMS_32, JAXGPU_16_SUMS(32)
+#define JAXGPU_SUMS_64 JAXGPU_SUMS_48, JAXGPU_16_SUMS(48)
 #define JAXGPU_SUMS_96 JAXGPU_SUMS_64, JAXGPU_16_SUMS(64), JAXGPU_16_SUMS(80)
 #define JAXGPU_SUMS_128 JAXGPU_SUMS_96, JAXGPU_16_SUMS(96), JAXGPU_16_SUMS(112)
 
@@ -103,8 +107,14 @@ inline constexpr char kWgmmaLayouts<float, true, true>[] = " ";
 // Starts d = a b, or d += a b, for 64 rows and 2N columns. float operands multiply as TF32.
 template <class T, int N, bool kA, bool kB>
 __device__ __forceinline__ void wgmma(float (&d)[N], Descriptor<kA> a, Descriptor<kB> b, bool add) {
-  if constexpr (N == 32) {
+  if constexpr (N == 16) {
+    JAXGPU_WGMMA(32, 16, 17, 18, 19, 20);
+  } else if constexpr (N == 24) {
+    JAXGPU_WGMMA(48, 24, 25, 26, 27, 28);
+  } else if constexpr (N == 32) {
     JAXGPU_WGMMA(64, 32, 33, 34, 35, 36);
+  } else if constexpr (N == 48) {
+    JAXGPU_WGMMA(96, 48, 49, 50, 51, 52);
   } else if constexpr (N == 64) {
     JAXGPU_WGMMA(128, 64, 65, 66, 67, 68);
   } else if constexpr (N == 96) {

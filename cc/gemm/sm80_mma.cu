@@ -156,7 +156,6 @@ constexpr int kOriginBytes = kSide * sizeof(Patches::Place);
 template <class F, bool kGathers>
 __global__ void __launch_bounds__(kThreads, F::kSplit ? 1 : 2)
     mma_kernel(const __grid_constant__ Product p, const TileOrder order, int stages) {
-#if __CUDA_ARCH__ >= 800
   constexpr int kStageDepth = kLineBytes / sizeof(typename F::T);
   extern __shared__ __align__(128) uint8_t shared[];
   const uint32_t ring = __cvta_generic_to_shared(shared);
@@ -200,9 +199,6 @@ __global__ void __launch_bounds__(kThreads, F::kSplit ? 1 : 2)
     stage = stage + 1 == stages ? 0 : stage + 1;
   }
   product.store(p, tile);
-#else
-  __trap();  // The planner chooses the FMA kernel for these devices.
-#endif
 }
 
 }  // namespace

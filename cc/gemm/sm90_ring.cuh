@@ -1,7 +1,7 @@
 // What the Hopper product's producer and consumers share: sizes, arguments, and the ring of stages.
 #pragma once
 
-#include "common/sm90.cuh"
+#include "common/ring.cuh"
 #include "common/tma.cuh"
 #include "gemm/results.cuh"
 #include "gemm/tiling.h"
@@ -53,42 +53,20 @@ struct WgmmaArgs {
   TileOrder order;  // Of whole clusters' tiles.
 };
 
-// One party's position in the ring. A stage's `full` barrier counts the bytes that land in it by
-// TMA, and the threads that gather. Its `empty` barrier counts the consumer warps of the whole
-// cluster, since either producer may write it.
+// A stage's `full` barrier counts the bytes that land in it by TMA, and the threads that gather.
+// Its `empty` barrier counts the consumer warps of the whole cluster, since either producer may
+// write it.
 template <class V>
-class Ring {
+class Ring : public sm90::Ring {
  public:
   __device__ Ring(uint32_t shared, const Schedule& schedule)
-      : stages_(shared + V::kOutputBytes),
-        barriers_(stages_ + schedule.stages * V::kStageBytes),
-        size_(schedule.stages) {}
+      : sm90::Ring(shared + V::kOutputBytes, V::kStageBytes, schedule.stages) {}
 
   __device__ void set_up(int cluster) const {
-    for (int i = 0; i < size_; ++i) {
-      sm90::mbarrier_init(barriers_ + 16 * i, V::kGathers ? 1 + kGroupThreads : 1);
-      sm90::mbarrier_init(barriers_ + 16 * i + 8, 4 * V::kGroups * cluster);
-    }
-    sm90::mbarrier_init_fence();
+    sm90::Ring::set_up(V::kGathers ? 1 + kGroupThreads : 1, 4 * V::kGroups * cluster);
   }
 
-  __device__ uint32_t end() const { return barriers_ + kBarrierBytes; }
-  __device__ uint32_t stage() const { return stages_ + index_ * V::kStageBytes; }
-  __device__ uint32_t full() const { return barriers_ + 16 * index_; }
-  __device__ uint32_t empty() const { return full() + 8; }
-
-  __device__ void wait_until_full() const { sm90::mbarrier_wait(full(), lap_); }
-  __device__ void wait_until_empty() const { sm90::mbarrier_wait(empty(), lap_ ^ 1); }
-
-  __device__ void advance() {
-    if (++index_ < size_) return;
-    index_ = 0;
-    lap_ ^= 1;
-  }
-
- private:
-  uint32_t stages_, barriers_;
-  int size_, index_ = 0, lap_ = 0;
+  __device__ uint32_t end() const { return barriers() + kBarrierBytes; }
 };
 
 // Calls visit(corner) for each of this block's tiles. One may lie wholly below the last row.

@@ -67,7 +67,7 @@ class BackwardStrand {
     if (!args_.d_bias) return;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const auto sums = Packed<float, V>::load(d_bias(slot));
+      const auto sums = Packed<float, V>::load(d_bias_row(slot));
 #pragma unroll
       for (int i = 0; i < V; ++i) d_bias_[i][slot] = sums[i];
     }
@@ -82,7 +82,7 @@ class BackwardStrand {
     if (!args_.d_bias) return;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      Packed<float, V>::from([&](int i) { return d_bias_[i][slot]; }).store(d_bias(slot));
+      Packed<float, V>::from([&](int i) { return d_bias_[i][slot]; }).store(d_bias_row(slot));
     }
   }
 
@@ -130,8 +130,8 @@ class BackwardStrand {
   // The gradient of one gate of h @ w_hh: the matrix operand.
   __device__ Packed<T, V> d_recurrent(int gate) const { return d_slot(Cell::recurrent_slot(gate)); }
 
-  // Writes the step's gradients, and moves on.
-  __device__ void finish() {
+  // Writes the step's gradients.
+  __device__ void write() {
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
       const int column = gate * args_.problem.pitch;
@@ -145,7 +145,22 @@ class BackwardStrand {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) d_bias_[i][slot] += d_pre_[i][slot];
     }
+  }
+
+  __device__ void finish() {
+    write();
     advance(cursor_, saved_pre_, saved_before_, d_y_, d_projection_, d_recurrent_);
+  }
+
+  // Becomes the strand of a later row, at the same time and with no state yet. `d_bias` goes on.
+  __device__ void move_down(int rows) {
+    const int64_t units = cursor_.move_down(args_.problem, args_.masks, rows);
+    saved_pre_.pointer += units * kSlots;
+    saved_before_.pointer += units, d_y_.pointer += units;
+    d_projection_.pointer += units * kGates, d_recurrent_.pointer += units * kGates;
+#pragma unroll
+    for (int i = 0; i < V; ++i) d_state_[i] = d_reset_state_[i] = {};
+    was_reset_ = false;
   }
 
   // Adds the gradient that came back through w_hh, or part of it.
@@ -165,10 +180,13 @@ class BackwardStrand {
     }
   }
 
+  // The sum over the steps so far.
+  __device__ float d_bias(int i, int slot) const { return d_bias_[i][slot]; }
+
  private:
   __device__ int64_t state_offset() const { return cursor_.state_offset() + unit_; }
 
-  __device__ float* d_bias(int slot) const {
+  __device__ float* d_bias_row(int slot) const {
     return args_.d_bias + cursor_.state_offset() * kSlots + (slot * args_.problem.pitch + unit_);
   }
 

@@ -26,14 +26,23 @@ struct Track {
   __device__ void advance() { pointer += stride; }
 };
 
+// There are one or two directions, so these need no division.
+__device__ __forceinline__ int group_of(const Problem& problem, int layer) {
+  return layer >> (problem.directions - 1);
+}
+
+__device__ __forceinline__ int direction_of(const Problem& problem, int layer) {
+  return layer & (problem.directions - 1);
+}
+
 __device__ __forceinline__ bool is_reversed(const Problem& problem, int layer) {
-  return problem.reverse || layer % problem.directions == 1;
+  return problem.reverse || direction_of(problem, layer) == 1;
 }
 
 __device__ __forceinline__ int length_of(const Problem& problem, const Masks& masks, Place place) {
   if (place.row >= problem.batch) return 0;
   if (!masks.lengths) return problem.steps;
-  const int64_t group = place.layer / problem.directions;
+  const int64_t group = group_of(problem, place.layer);
   return max(0, min(masks.lengths[group * problem.batch + place.row], problem.steps));
 }
 
@@ -79,15 +88,12 @@ class Cursor {
  public:
   // `done` steps of the pass are already behind.
   __device__ Cursor(const Problem& problem, const Masks& masks, Place place, Pass pass, int done)
-      : inside_(place.row < problem.batch && place.unit < problem.pitch),
-        units_(problem.hidden - place.unit) {
-    const int64_t group = place.layer / problem.directions;
-    const int direction = place.layer % problem.directions;
+      : place_(place), units_(problem.hidden - place.unit) {
+    const int64_t group = group_of(problem, place.layer);
+    const int direction = direction_of(problem, place.layer);
     const bool reversed = is_reversed(problem, place.layer);
     time_step_ = reversed == (pass == Pass::kForward) ? -1 : 1;
     time_ = time_step_ > 0 ? done : problem.steps - 1 - done;
-
-    length_ = inside_ ? length_of(problem, masks, place) : 0;
 
     const int64_t token_stride = problem.time_major ? problem.batch : 1;
     const int64_t token = group * problem.steps * problem.batch + time_ * token_stride +
@@ -99,7 +105,18 @@ class Cursor {
     // A flag marks a segment's first step in time order, which a reversed row leaves last. So that
     // row reads the flag of time t + 1 before step t, and none before its first step.
     resets_ = {masks.resets + token + (reversed ? token_stride : 0), time_step_ * token_stride};
-    reset_times_ = masks.resets && length_ > 0 ? length_ - reversed : 0;
+    measure_row(problem, masks);
+  }
+
+  // Goes to a later row at the same time, for a fraction of what a new cursor costs. Returns how
+  // far an array of one value a unit has moved.
+  __device__ int64_t move_down(const Problem& problem, const Masks& masks, int rows) {
+    const int64_t tokens = int64_t{rows} * (problem.time_major ? 1 : problem.steps);
+    place_.row += rows;
+    state_offset_ += int64_t{rows} * problem.pitch;
+    resets_.pointer += tokens;
+    measure_row(problem, masks);
+    return tokens * (problem.directions * problem.pitch);
   }
 
   __device__ void advance() {
@@ -117,7 +134,7 @@ class Cursor {
   __device__ bool live(int i) const { return active() && i < units_; }
 
   // Follows this row through an array with `per_unit` values a unit at each [..., R], starting
-  // `column` values in. Call it before the first `advance`.
+  // `column` values in. Call it before the cursor moves.
   template <class Element, class Array>
   __device__ Track<Element> track(Array* array, int per_unit, int column) const {
     return {static_cast<Element*>(array) + offset_ * per_unit + column, offset_step_ * per_unit};
@@ -136,11 +153,18 @@ class Cursor {
   }
 
  private:
+  __device__ void measure_row(const Problem& problem, const Masks& masks) {
+    inside_ = place_.row < problem.batch && place_.unit < problem.pitch;
+    length_ = inside_ ? length_of(problem, masks, place_) : 0;
+    reset_times_ = masks.resets && length_ > 0 ? length_ - is_reversed(problem, place_.layer) : 0;
+  }
+
   // Unsigned, so that a time before the start compares as one past the end.
   __device__ uint32_t time(int ahead) const {
     return static_cast<uint32_t>(time_) + ahead * time_step_;
   }
 
+  Place place_;
   bool inside_;
   int units_, time_, time_step_;
   uint32_t length_, reset_times_;

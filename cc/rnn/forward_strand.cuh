@@ -32,11 +32,14 @@ class ForwardStrand {
         saved_c_(cursor_.track<float>(args.residuals.c_before, 1, unit_)) {
     if (!cursor_.inside()) return;
     load_states<Cell>(reset_state_, args.reset_state, cursor_.state_offset() + unit_);
-    if (!args.bias) return;
+    if (args.bias) {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const int64_t bias_row = int64_t{place.layer} * kSlots + slot;
-      bias_[slot] = Packed<float, V>::load(args.bias + bias_row * pitch() + unit_);
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const int64_t bias_row = int64_t{place.layer} * kSlots + slot;
+        bias_[slot] = Packed<float, V>::load(args.bias + bias_row * pitch() + unit_);
+      }
+    } else if (args.gate_biases.input) {
+      args.gate_biases.is_float32 ? join_biases<float>(place.layer) : join_biases<T>(place.layer);
     }
   }
 
@@ -126,8 +129,8 @@ class ForwardStrand {
     return Packed<T, V>::from([&](int i) { return state_[i].h; });
   }
 
-  // Writes y and the residuals, and moves on.
-  __device__ void finish() {
+  // Writes y and the residuals.
+  __device__ void write() const {
     const auto y = Packed<T, V>::from([&](int i) { return cursor_.live(i) ? h_after_[i] : 0.f; });
     store_if(cursor_.inside(), y, y_.at());
 
@@ -139,14 +142,43 @@ class ForwardStrand {
     store_if(save, pre, saved_pre_.at());
     store_if(save, h, saved_h_.at());
     if constexpr (Cell::kHasC) store_if(save, c, saved_c_.at());
+  }
 
+  __device__ void finish() {
+    write();
     advance(cursor_, projection_, y_, saved_pre_, saved_h_, saved_c_);
+  }
+
+  // Becomes the strand of a later row, at the same time and with no state yet.
+  __device__ void move_down(int rows) {
+    const int64_t units = cursor_.move_down(args_.problem, args_.masks, rows);
+    projection_.pointer += units * kGates;
+    saved_pre_.pointer += units * kSlots;
+    y_.pointer += units, saved_h_.pointer += units, saved_c_.pointer += units;
+#pragma unroll
+    for (int i = 0; i < V; ++i) state_[i] = reset_state_[i] = {};
+    if (!cursor_.inside()) return;
+    load_states<Cell>(reset_state_, args_.reset_state, cursor_.state_offset() + unit_);
   }
 
   __device__ const Cursor& cursor() const { return cursor_; }
 
  private:
   __device__ int pitch() const { return args_.problem.pitch; }
+
+  template <class Bias>
+  __device__ void join_biases(int layer) {
+    const auto add = [&](const void* biases, int gate, int slot) {
+      const int64_t offset = (int64_t{layer} * kGates + gate) * pitch() + unit_;
+      const auto bias = Packed<Bias, V>::load(static_cast<const Bias*>(biases) + offset);
+      bias_[slot] = Packed<float, V>::from([&](int i) { return bias_[slot][i] + bias[i]; });
+    };
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate) {
+      add(args_.gate_biases.input, gate, gate);
+      add(args_.gate_biases.recurrent, gate, Cell::recurrent_slot(gate));
+    }
+  }
 
   const ForwardArgs& args_;
   Cursor cursor_;

@@ -48,13 +48,15 @@ class Job {
     const bool tensor_cores = call.attribute<bool>("tensor_cores"), split = call.flag("split");
     call.require(!split || p.dtype == DType::kFloat32, "split needs w_hh to be F32");
     limits_ = {call.attribute<bool>("portable"), arithmetic(tensor_cores, split),
-               call.flag("has_ring")};
+               call.flag("has_ring"), call.flag("may_stream")};
   }
 
   // Only one kernel runs, so they all share the same bytes.
   void take_scratch(Call& call, Pass pass) {
     const int64_t for_wide = limits_.has_ring ? wide::ring_bytes(problem_, pass) : 0;
-    scratch_ = call.workspace().take(std::max(stepwise::scratch_bytes(problem_, pass), for_wide));
+    const int64_t for_others = limits_.may_stream ? streaming::ScratchBytes(problem_, pass).total()
+                                                  : stepwise::scratch_bytes(problem_, pass);
+    scratch_ = call.workspace().take(std::max(for_wide, for_others));
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
@@ -126,14 +128,17 @@ class Forward : Job {
     args_.problem = problem_;
     args_.projection = call.operand("projection", type(), gate_shape());
     args_.w_hh = w_hh(call);
-    args_.bias = call.operand<float>("bias", ffi::F32, per_layer({slots(), problem_.pitch}),
-                                     Need::kOptional);
+    take_biases(call);
     args_.masks = masks(call);
     args_.initial = state_operands(call, "initial_");
     args_.reset_state = state_operands(call, "reset_");
 
     args_.y = call.result("y", type(), unit_shape());
     args_.final = state_results(call, "final_");
+    args_.first_h = call.operand("first_h", type(), state_shape(), Need::kOptional);
+    call.require(!call.has_operand("first_h") || problem_.steps > 0, "first_h needs a step");
+    call.require(!args_.first_h || args_.first_h != args_.final.h || problem_.batch == 0,
+                 "first_h must not be the buffer of final_h");
     const bool save = call.has_result("preactivations");
     args_.residuals = {
         call.result("preactivations", type(), slot_shape(), needed_if(save)),
@@ -145,6 +150,19 @@ class Forward : Job {
   Status launch(cudaStream_t stream) const { return run(args_, stream); }
 
  private:
+  void take_biases(Call& call) {
+    const bool apart = call.has_operand("b_ih");
+    args_.bias = call.operand<float>("bias", ffi::F32, per_layer({slots(), problem_.pitch}),
+                                     apart ? Need::kUnused : Need::kOptional);
+    if (!apart) return;
+    const bool is_float32 = call.float_type("b_ih") == DType::kFloat32;
+    const auto take = [&](std::string_view name) {
+      return call.operand(name, is_float32 ? ffi::F32 : type(),
+                          per_layer({gates(), problem_.pitch}));
+    };
+    args_.gate_biases = {take("b_ih"), take("b_hh"), is_float32};
+  }
+
   ForwardArgs args_ = {};
 };
 

@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "rnn/problem.h"
 #include "rnn/stepwise_tiling.h"
+#include "rnn/streaming_tiling.h"
 #include "rnn/tiling.h"
 #include "rnn/wide_tiling.h"
 
@@ -36,6 +37,13 @@ Status run(const Args&, const Schedule&, void* rings, const Device&, cudaStream_
 
 }  // namespace wide
 
+namespace streaming {
+
+Status run(const ForwardArgs&, const Schedule&, void* scratch, const Device&, cudaStream_t);
+Status run(BackwardArgs, const Schedule&, void* scratch, const Device&, cudaStream_t);
+
+}  // namespace streaming
+
 namespace stepwise {
 
 template <class Args>
@@ -46,9 +54,10 @@ Status run_by_fma(const Args&, void* scratch, const Device&, cudaStream_t);
 }  // namespace stepwise
 
 // A kernel, and how it divides the work.
-using Plan = std::variant<tiny::Schedule, Schedule, wide::Schedule, stepwise::Schedule>;
+using Plan =
+    std::variant<tiny::Schedule, Schedule, wide::Schedule, streaming::Schedule, stepwise::Schedule>;
 
-// `scratch` holds wide::ring_bytes or stepwise::scratch_bytes, whichever the plan needs.
+// `scratch` holds what the plan's kernel asks for in its tiling header.
 template <class Args>
 Status run(const Args& args, const Plan& plan, void* scratch, const Device& device,
            cudaStream_t stream) {
@@ -56,6 +65,9 @@ Status run(const Args& args, const Plan& plan, void* scratch, const Device& devi
   if (const auto* s = std::get_if<Schedule>(&plan)) return run_resident(args, *s, device, stream);
   if (const auto* s = std::get_if<wide::Schedule>(&plan)) {
     return wide::run(args, *s, scratch, device, stream);
+  }
+  if (const auto* s = std::get_if<streaming::Schedule>(&plan)) {
+    return streaming::run(args, *s, scratch, device, stream);
   }
   const auto& s = std::get<stepwise::Schedule>(plan);
   return s.arithmetic == Arithmetic::kFma ? stepwise::run_by_fma(args, scratch, device, stream)

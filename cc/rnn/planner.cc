@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
+#include <map>
+#include <tuple>
 
 namespace jaxgpu::rnn {
 namespace {
@@ -114,6 +116,52 @@ class Model {
            ceil_div(problem_.layers(), schedule.teams) * load_weights / steps_;
   }
 
+  void add_streaming(std::vector<Plan>& plans) const {
+    using namespace streaming;
+    // Tensor maps and the list of tiles count in 32 bits.
+    if (problem_.steps == 0 || problem_.layers() * problem_.steps > 1 << 30) return;
+    for (int rows = kLeastRows; rows <= kMostRows; rows *= 2) {
+      for (int units = kLeastUnits; units <= kMostM; units *= 2) {
+        for (int splits = 1; splits <= kMostSplits; splits *= 2) {
+          const auto g = geometry(problem_, pass_, {rows, units, splits, 1}, device_.shared_bytes);
+          if (g.m < kLeastM || g.m > kMostM || rows * units < splits * kCellsAtOnce) continue;
+          if (g.turns < splits || g.tiles() > 1 << 27 || device_.clusters[splits] == 0) continue;
+          const int64_t most_band =
+              weight_bytes() > kCachedBytes ? std::min<int64_t>(g.down, 8) : 1;
+          for (int band = 1; band <= most_band; band *= 2) {
+            plans.push_back(streaming::Schedule{rows, units, splits, band});
+          }
+        }
+      }
+    }
+  }
+
+  double cost(const streaming::Schedule& schedule) const {
+    const auto g = streaming::geometry(problem_, pass_, schedule, device_.shared_bytes);
+    const double depth_bytes = ceil_div(g.turns, g.splits) * streaming::kDepthBytes;
+    const double loaded = (g.m + 1. * problem_.batch / g.down) * depth_bytes;
+    const double trade_sums = g.splits > 1 ? g.rows * g.m / 3. : 0;
+    const double product = trade_sums + soft_maximum({loaded / 67, depth_bytes * 1.4,
+                                                      g.m * g.rows * depth_bytes / 3100});
+    const double cells = 3500 + 0.85 * g.rows * g.units / g.splits;
+
+    // A block's product overlaps its cells only from one task to the next.
+    const double task = soft_maximum({product, cells}), clusters = device_.clusters[g.splits];
+    const double band = product + cells + (std::ceil(g.band * g.across / clusters) - 1) * task;
+
+    // Each band fetches the weights that L2 cannot keep.
+    const double weights = problem_.layers() * weight_bytes();
+    const double missed = ceil_div(g.down, g.band) * std::max(weights - kCachedBytes, 0.);
+    const double cell_bytes = 11. * problem_.layers() * problem_.batch * problem_.pitch * gates_;
+    const double step = soft_maximum({
+        band,
+        g.tiles() / clusters * task,
+        missed / 940,
+        (g.tiles() * g.splits * loaded + cell_bytes * size_) / 5300,
+    });
+    return step + (28000 + (pass_ == Pass::kForward ? weights / 1150 : 0)) / steps_;
+  }
+
   void add_stepwise(Arithmetic arithmetic, std::vector<Plan>& plans) const {
     plans.push_back(stepwise::Schedule{arithmetic, stepwise::kLeastRows});
     if (arithmetic == Arithmetic::kFma) return;
@@ -143,6 +191,10 @@ class Model {
   }
 
  private:
+  static constexpr double kCachedBytes = 29e6;  // Weights that stay in L2 beside the other traffic.
+
+  double weight_bytes() const { return 1. * gates_ * problem_.pitch * problem_.pitch * size_; }
+
   const Problem& problem_;
   Pass pass_;
   const Device& device_;
@@ -161,6 +213,7 @@ std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
   if (device.is_hopper() && !limits.portable && arithmetic != Arithmetic::kFma) {
     model.add_resident(arithmetic == Arithmetic::kSplit, plans);
     if (arithmetic == Arithmetic::kTensorCore && limits.has_ring) model.add_wide(plans);
+    if (arithmetic == Arithmetic::kTensorCore && limits.may_stream) model.add_streaming(plans);
   }
   return plans;
 }
@@ -170,11 +223,20 @@ double cycles_per_step(const Problem& problem, Pass pass, const Plan& plan, cons
   return std::visit([&](const auto& schedule) { return model.cost(schedule); }, plan);
 }
 
+// Pricing every candidate takes as long as a single step runs, so answers are remembered.
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
+  const auto question = std::tuple(
+      problem.cell, problem.dtype, problem.layers(), problem.steps, problem.batch, problem.pitch,
+      pass, limits.portable, limits.arithmetic, limits.has_ring, limits.may_stream,
+      device.compute_capability, device.multiprocessors, device.shared_bytes, device.clusters);
+  thread_local std::map<std::remove_const_t<decltype(question)>, Plan> answers;
+  if (const auto found = answers.find(question); found != answers.end()) return found->second;
+  if (answers.size() >= 1024) answers.clear();
+
   const std::vector<Plan> plans = candidates(problem, pass, limits, device);
   std::vector<double> costs;
   for (const Plan& p : plans) costs.push_back(cycles_per_step(problem, pass, p, device));
-  return plans[std::min_element(costs.begin(), costs.end()) - costs.begin()];
+  return answers[question] = plans[std::min_element(costs.begin(), costs.end()) - costs.begin()];
 }
 
 }  // namespace jaxgpu::rnn

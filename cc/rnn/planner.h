@@ -12,7 +12,8 @@ namespace jaxgpu::rnn {
 struct Limits {
   bool portable = false;                            // No Hopper instructions.
   Arithmetic arithmetic = Arithmetic::kTensorCore;  // The least accurate.
-  bool has_ring = true;  // Whether the workspace has room for the wide kernel.
+  bool has_ring = true;    // Whether the workspace has room for the wide kernel,
+  bool may_stream = true;  // and for the streaming kernel.
 };
 
 // Every way to run the problem, and what one is expected to cost. There is always a way.

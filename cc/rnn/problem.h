@@ -65,6 +65,12 @@ struct Residuals {
   Float* c_before;       // [..., R, H]; LSTM only. It has no bound, so it is never narrowed.
 };
 
+// The biases as a layer stores them. Joining them first would cost a single step a launch.
+struct GateBiases {
+  const void *input, *recurrent;  // [N, R, G, H]
+  bool is_float32;                // Otherwise they have the problem's dtype.
+};
+
 struct ForwardArgs {
   static constexpr Pass kPass = Pass::kForward;
 
@@ -72,9 +78,13 @@ struct ForwardArgs {
   const void* projection;  // [..., R, G, H]: x @ w_ih
   const void* w_hh;        // [N, R, H, G, H]
   const float* bias;       // [N, R, S, H], optional
+  GateBiases gate_biases;  // optional, in its place
   Masks masks;
   States<const float> initial;      // optional
   States<const float> reset_state;  // optional
+  // [N, R, B, H], optional: the h that the first step multiplies, after any reset. It spares the
+  // stepwise kernel a round and a barrier, which are half of a single step.
+  const void* first_h;
 
   void* y;                           // [..., R, H]
   States<float> final;               // May be the same buffers as `initial`.

@@ -38,7 +38,7 @@ struct Launch {
 
   __device__ int team() const { return blockIdx.x / geometry.blocks; }
   __device__ int rank() const { return blockIdx.x % geometry.blocks; }
-  __device__ int threads() const { return kMultiplierThreads + schedule.rows * kUnits / 2; }
+  __device__ int cell_threads() const { return schedule.rows * kUnits / 2; }
 
   template <class L>
   __device__ typename L::Ring ring() const {
@@ -59,10 +59,14 @@ struct Launch {
   }
 };
 
-// Shared memory: the weights' scales, the sums as [split][row][m], then the weights.
+// Shared memory: the weights' scales, two barriers, the sums as [split][row][m], then the weights.
 extern __shared__ __align__(128) uint8_t shared[];
 
-__device__ float* sums_area() { return reinterpret_cast<float*>(shared + Geometry::kScaleBytes); }
+__device__ float* sums_area() { return reinterpret_cast<float*>(shared + Geometry::kHeadBytes); }
+
+// Each has one phase a round, in which every thread of its side arrives.
+__device__ uint32_t sums_written() { return sm90::shared_address(shared) + Geometry::kScaleBytes; }
+__device__ uint32_t sums_read() { return sums_written() + 8; }
 
 template <class L>
 class Multiplier {
@@ -82,7 +86,7 @@ class Multiplier {
         g_(launch.geometry),
         ring_(launch.ring<L>()),
         weights_(g_, reinterpret_cast<uint32_t*>(shared),
-                 shared + Geometry::kScaleBytes + g_.sum_bytes),
+                 shared + Geometry::kHeadBytes + g_.sum_bytes),
         split_(warp % g_.splits),
         first_row_(warp / g_.splits * kTiles * kTileRows) {}
 
@@ -113,8 +117,8 @@ class Multiplier {
       add_batch<false>(slot, slab, sums);
     }
     store(sums);
-    meet(kSumsWritten, launch_.threads());
-    meet(kSumsRead, launch_.threads());  // Polling any sooner would only crowd L2.
+    sm90::mbarrier_arrive(sums_written());
+    sm90::mbarrier_wait(sums_read(), round % 2);  // Polling any sooner would only crowd L2.
   }
 
   // Waits for the operand of this warp's next slabs, and multiplies it.
@@ -261,14 +265,16 @@ class CellPort {
   }
 
   __device__ void operand_sent(int step) const {
-    if (step > 0) meet(kSumsRead, launch_.threads());
+    if (step > 0) sm90::mbarrier_arrive(sums_read());
     if (step == steps_) return;
 #pragma unroll
     for (int gate = 0; gate < kSent; ++gate) put(step + 2, gate, kEmpty, kEmpty);
     fence_posts();
   }
 
-  __device__ void await_sums(int) const { meet(kSumsWritten, launch_.threads()); }
+  __device__ void await_sums(int step) const {
+    sm90::mbarrier_wait(sums_written(), (first_round_ + step) % 2);
+  }
 
   // Adds the splits as a tree, always in the same order.
   __device__ Packed<float, 2> read_sums(int, int panel) const {
@@ -304,12 +310,17 @@ template <class L, class Args>
 __global__ void __launch_bounds__(kThreads, 1)
     wide_kernel(const __grid_constant__ Args args, const __grid_constant__ Launch launch) {
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells ptxas that it is uniform.
+  if (threadIdx.x == 0) {
+    sm90::mbarrier_init(sums_written(), kMultiplierThreads);
+    sm90::mbarrier_init(sums_read(), launch.cell_threads());
+  }
+  __syncthreads();
   if (warp < kMultiplierWarps) {
     sm90::grow_registers<L::kBudget.registers>();
     Multiplier<L>(launch, warp).run(args);
   } else {
     sm90::shrink_registers<256 - L::kBudget.registers>();
-    if (warp * kWarpSize >= launch.threads()) return;
+    if ((warp - kMultiplierWarps) * kWarpSize >= launch.cell_threads()) return;
     const int row = (threadIdx.x - kMultiplierThreads) * 2 / kUnits,
               unit = threadIdx.x * 2 % kUnits;
     uint32_t round = 0;

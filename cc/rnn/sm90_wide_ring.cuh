@@ -125,11 +125,4 @@ struct Parcel {
   }
 };
 
-// Barriers within a block. Each warp that takes part must call them.
-enum Barrier { kSumsWritten = 1, kSumsRead, kWeightsLoaded };
-
-__device__ __forceinline__ void meet(Barrier barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(int{barrier}), "r"(threads) : "memory");
-}
-
 }  // namespace jaxgpu::rnn::wide

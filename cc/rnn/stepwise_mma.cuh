@@ -75,7 +75,6 @@ class MmaProduct {
 
   template <class Await>
   __device__ static void compute(const Factors<T>& f, uint8_t* shared, Await await_operand) {
-#if __CUDA_ARCH__ >= 800
     const uint32_t ring = __cvta_generic_to_shared(shared);
     const int turns = (f.depth + kDepth - 1) / kDepth;
     const auto first_k = [&](int turn) {
@@ -113,9 +112,6 @@ class MmaProduct {
     __syncthreads();
     store(sums, reinterpret_cast<float*>(shared));
     __syncthreads();
-#else
-    __trap();  // The planner chooses FMA for these devices.
-#endif
   }
 
  private:

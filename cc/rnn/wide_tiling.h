@@ -75,7 +75,8 @@ struct Geometry {
   int slot_bytes;  // Of one team's operand.
 
   static constexpr int kScaleBytes = 4 * kUnits * 8;  // Two words for each m.
-  constexpr int shared_bytes() const { return kScaleBytes + sum_bytes + weight_bytes; }
+  static constexpr int kHeadBytes = kScaleBytes + 128;
+  constexpr int shared_bytes() const { return kHeadBytes + sum_bytes + weight_bytes; }
 };
 
 inline Geometry geometry(const Problem& problem, Pass pass, int rows) {

@@ -29,6 +29,7 @@ SLOTS = GATES | {"gru": 4}  # Pre-activations: a GRU keeps the halves of its thi
 
 _UNIT_ALIGNMENT = 8
 _WIDE_PITCHES = range(513, 2561)
+_LEAST_STREAMED_PITCH, _LEAST_STREAMED_CELLS = 256, 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,23 +62,39 @@ class Recurrence:
         return round_up(self.hidden, _UNIT_ALIGNMENT)
 
     @property
+    def layers(self) -> int:
+        return self.tokens[0] * self.directions
+
+    # These two kernels need scratch that stored programs may lack, so an attribute permits each.
+
+    @property
     def _has_ring(self) -> bool:
-        """Whether the wide kernel may run. It needs scratch that stored programs may lack."""
-        if self.portable or self.split or not self.tensor_cores:
+        return self._may_use_either(self.hidden) and self.pitch in _WIDE_PITCHES
+
+    @property
+    def _may_stream(self) -> bool:
+        """Smaller steps never gain from the streaming kernel, and are spared its scratch."""
+        if not self._may_use_either(self.hidden, self.batch, self.steps) or self.steps < 2:
             return False
-        return not jax.export.is_symbolic_dim(self.hidden) and self.pitch in _WIDE_PITCHES
+        cells = max(self.batch, 32) * self.pitch
+        return self.pitch >= _LEAST_STREAMED_PITCH and cells >= _LEAST_STREAMED_CELLS
+
+    def _may_use_either(self, *sizes: int) -> bool:
+        is_known = not any(map(jax.export.is_symbolic_dim, sizes))
+        return is_known and self.tensor_cores and not self.portable and not self.split
 
     def workspace_bytes(self, *, backward: bool) -> int:
-        """The wide kernel's ring, or the stepwise forward kernel's two copies of h."""
-        size = self.dtype.itemsize
-        copies = 0 if backward else 2 * math.prod(self._per_row(self.pitch).shape) * size
-        if not self._has_ring:
-            return copies
-        # As in cc/rnn/wide_tiling.h: 4 slots of 32 rows, for up to 4 teams.
-        teams = min_dim(self.tokens[0] * self.directions * ceil_div(self.batch, 32), 4)
-        slabs = ceil_div(self.pitch, 32) * (GATES[self.cell] if backward else 1)
-        largest: int = max_dim(copies, teams * 4 * 32 * slabs * (72 if size == 4 else 64))
-        return largest
+        """The most that any permitted kernel needs. Their tiling headers have the same sums."""
+        size, gates, pitch = self.dtype.itemsize, GATES[self.cell], self.pitch
+        needed: int = 0 if backward else 2 * self.layers * self.batch * pitch * size  # h, twice
+        if self._may_stream:
+            transposed_weights = 0 if backward else gates * pitch * pitch * size
+            needed += self.layers * (transposed_weights + 32 * ceil_div(self.batch, 64))
+        if self._has_ring:  # 4 slots of 32 rows, for up to 4 teams.
+            teams = min_dim(self.layers * ceil_div(self.batch, 32), 4)
+            slabs = ceil_div(pitch, 32) * (gates if backward else 1)
+            needed = max_dim(needed, teams * 4 * 32 * slabs * (72 if size == 4 else 64))
+        return needed
 
     def residuals(self) -> Shapes:
         shapes = {
@@ -96,6 +113,8 @@ class Recurrence:
         # Single steps come in loops, where XLA would otherwise copy the state after each.
         parts = [part for part in "hc" if self.steps == 1 and f"initial_{part}" in operands]
         in_place = {f"initial_{part}": f"final_{part}" for part in parts}
+        if "first_h" in operands and self.dtype == np.float32:  # It may be that very buffer.
+            del in_place["initial_h"]
         return custom_call(FORWARD, operands, results, self._attributes(), scratch, in_place)
 
     def backward(self, operands: Arrays, *, d_bias: bool, d_reset: bool) -> Arrays:
@@ -115,7 +134,7 @@ class Recurrence:
             device,
             cell=self.cell,
             itemsize=self.dtype.itemsize,
-            layers=self.tokens[0] * self.directions,
+            layers=self.layers,
             steps=self.steps,
             batch=self.batch,
             hidden=self.hidden,
@@ -123,6 +142,7 @@ class Recurrence:
             portable=self.portable,
             tensor_cores=self.tensor_cores,
             split=self.split,
+            may_stream=self._may_stream,
         )
         return plan
 
@@ -138,6 +158,9 @@ class Recurrence:
             )
         if plan.kernel == "wide":
             return f"wide Hopper kernel, {plan.rows} rows a team, {plan.teams} at a time"
+        if plan.kernel == "streaming":
+            blocks = f", {plan.splits} blocks a tile" if plan.splits > 1 else ""
+            return f"streaming Hopper kernel, tiles of {plan.rows} by {plan.units}{blocks}"
         if plan.tensor_cores:
             return f"stepwise kernel, on tensor cores, {plan.rows} rows a tile{arithmetic}"
         return "stepwise kernel, by FMA"
@@ -164,4 +187,5 @@ class Recurrence:
             "tensor_cores": self.tensor_cores,
             "split": self.split,
             "has_ring": self._has_ring,
+            "may_stream": self._may_stream,
         }
