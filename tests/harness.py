@@ -1,6 +1,7 @@
 """What every test file shares: a strict base class, the GPU skips, and error measures."""
 
 import functools
+import importlib.util
 import inspect
 import os
 import re
@@ -34,14 +35,21 @@ needs_gpu = unittest.skipUnless(ON_GPU, "needs an NVIDIA GPU")
 needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 
 
-def needs_extension(test):
-    """Skips where the kernels were not built, unless JAXGPU_REQUIRE_KERNELS says they must be."""
-    try:
-        loader.extension()
-    except RuntimeError as error:
-        if not os.environ.get("JAXGPU_REQUIRE_KERNELS"):
-            return unittest.skip(str(error))(test)
-    return test
+# What is not installed is skipped, unless the environment says that it must be there.
+try:
+    loader.extension()
+    HAS_EXTENSION = True
+except RuntimeError:
+    HAS_EXTENSION = bool(os.environ.get("JAXGPU_REQUIRE_KERNELS"))
+needs_extension = unittest.skipUnless(HAS_EXTENSION, "needs the CUDA kernels to be built")
+
+
+def has(package):
+    return bool(importlib.util.find_spec(package) or os.environ.get("JAXGPU_REQUIRE_PEERS"))
+
+
+def needs(package):
+    return unittest.skipUnless(has(package), f"needs {package}")
 
 
 def needs_gpu_memory(gibibytes):

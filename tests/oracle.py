@@ -83,8 +83,7 @@ def run_segment(cell, x, w, state, clip):
         for t in reversed(range(len(x))):
             d_from_x[t], d_from_h[t], d_state = backs[t]([d_state[0] + d_y[t], *d_state[1:]], grads)
             d_state[0] = d_state[0] + w["w_hh"] @ d_from_h[t]
-        grads["w_ih"] += x.T @ d_from_x
-        grads["w_hh"] += np.array(before).T @ d_from_h
+        grads["factors"].append((x, d_from_x, np.array(before), d_from_h))
         for name, d in ("b_ih", d_from_x), ("b_hh", d_from_h):
             if name in w:
                 grads[name] += d.sum(0)
@@ -110,6 +109,8 @@ def layer(cell, x, weights, state, reset_state, lengths, resets, reverse, clip, 
     y, d_x = np.zeros(d_y.shape), np.zeros(x.shape)
     final, d_state, d_reset = ([np.zeros(s.shape) for s in state] for _ in range(3))
     d_weights = [{name: np.zeros(a.shape) for name, a in w.items()} for w in weights]
+    for grads in d_weights:
+        grads["factors"] = []  # One product for all segments is far quicker than one for each.
 
     for r, b in np.ndindex(len(weights), len(x)):
         units = slice(r * width, (r + 1) * width)
@@ -130,4 +131,9 @@ def layer(cell, x, weights, state, reset_state, lengths, resets, reverse, clip, 
                 d_now = [0 * d for d in d_now]
         for part in range(len(state)):
             final[part][r, b], d_state[part][r, b] = now[part], d_now[part]
+
+    for grads in d_weights:
+        if factors := grads.pop("factors"):
+            inputs, d_from_x, before, d_from_h = map(np.concatenate, zip(*factors, strict=True))
+            grads["w_ih"], grads["w_hh"] = inputs.T @ d_from_x, before.T @ d_from_h
     return (y, final), (d_x, d_weights, d_state, d_reset)

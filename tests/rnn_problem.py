@@ -158,6 +158,35 @@ class Problem:
         }
         return (self._lay_out(y), from_parts(final)), {name: gradients[name] for name in arguments}
 
+    def repeated(self, rows, data=None):
+        """Data whose row i is rows[i] of this problem's, and what `train` should return for it.
+
+        The oracle takes one row at a time, so this is how to afford a large batch.
+        """
+        arguments, masks, cotangents = data or self.data
+        counts, axis = np.bincount(rows, minlength=self.batch), int(self.time_major)
+
+        def for_rows(fn, named):
+            axes = {"x": axis, "y": axis, "resets": axis, "lengths": 0}
+            return {
+                name: jax.tree.map(functools.partial(fn, axis=axes.get(name, -2)), value)
+                for name, value in named.items()
+                if name != "weights"
+            }
+
+        def pair(fn, outputs):
+            return tuple(for_rows(fn, {"y": outputs[0], "final": outputs[1]}).values())
+
+        def times(factors, a, axis):
+            return harness.wide(a) * factors.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim))
+
+        take = functools.partial(np.take, indices=rows)
+        weighted = pair(functools.partial(times, counts), cotangents)
+        outputs, gradients = self.expected((arguments, masks, weighted))
+        of_one_copy = for_rows(functools.partial(times, 1 / counts), gradients)
+        data = arguments | for_rows(take, arguments), for_rows(take, masks), pair(take, cotangents)
+        return data, (pair(take, outputs), gradients | for_rows(take, of_one_copy))
+
     def tolerances(self, kernels):
         """For outputs and for gradients. With the kernels, twice cuDNN's error."""
         if self.dtype == "float64":

@@ -1,5 +1,6 @@
 """Importing the package, with kernels that load and with kernels that do not."""
 
+import ctypes.util
 import subprocess
 import sys
 from importlib import metadata
@@ -8,6 +9,7 @@ from absl.testing import absltest, parameterized
 
 import harness
 import jaxgpu
+from jaxgpu.ffi import loader
 
 USE_THE_PACKAGE = """
 import jax, jax.numpy as jnp, jaxgpu
@@ -37,6 +39,18 @@ class LoadingTest(harness.TestCase):
         tier = "hopper" if harness.ON_HOPPER else "portable" if harness.ON_GPU else "reference"
         self.assertRegex(result.stdout, rf"(?s)jaxgpu +{jaxgpu.__version__}.*jaxlib.*tier +{tier}")
         self.assertEqual(jaxgpu.__version__, metadata.version("jaxgpu"))
+
+    def test_a_jax_that_is_too_old(self):
+        result = python("-c", "import jax; jax.__version__ = '0.9.12'; import jaxgpu")
+        self.assertRegex(result.stderr, r"ImportError: jaxgpu needs JAX 0.10.2 .* pip install")
+
+    @harness.needs_extension
+    def test_a_driver_that_is_too_old(self):
+        """CUDA's runtime has one error for that, and for no driver at all."""
+        if ctypes.util.find_library("cuda") or harness.ON_GPU:
+            self.skipTest("needs a machine with no NVIDIA driver")
+        with self.assertRaisesRegex(RuntimeError, "need NVIDIA driver 580 or later.*Update"):
+            loader.extension().query_device(0)
 
     @parameterized.named_parameters(
         ("missing", "None", "installed without CUDA kernels"),

@@ -129,6 +129,29 @@ class AccuracyTest(rnn_problem.TestCase):
         tolerance, _ = problem.tolerances(self.uses_kernels)
         self.assert_close((np.concatenate([y0, y1]), state), problem.expected()[0], tolerance)
 
+    @parameterized.product(
+        cell=("lstm", "gru"),
+        kind=(
+            {"dtype": "float16", "hidden": 70},
+            {"dtype": "float32", "hidden": 700, "resets": True, "reset_state": True},
+            {"dtype": "bfloat16", "hidden": 700, "resets": True, "lengths": True},
+            {"dtype": "float16", "weight_dtype": "float32", "biases": ("b_hh",), "pair": True},
+            {"dtype": "float32", "weight_dtype": "bfloat16", "hidden": 600},
+        ),
+    )
+    def test_a_single_step(self, cell, kind):
+        problem = Problem(cell, steps=1, batch=40, state=True, **kind)
+        outputs = problem.forward(*problem.data[:2], self.implementation)
+        self.assert_close(outputs, problem.expected()[0], problem.tolerances(self.uses_kernels)[0])
+        if "weight_dtype" not in kind:
+            self.check(problem)
+
+    @parameterized.parameters(False, True)
+    def test_repeated_rows(self, time_major):
+        problem = Problem(pair=True, time_major=time_major, **EVERYTHING)
+        data, expected = problem.repeated(np.arange(17) % problem.batch)
+        self.check(problem, problem.train(*data, self.implementation), expected)
+
     @parameterized.parameters(((),), ((2, 3),))
     def test_any_number_of_batch_axes(self, batch):
         problem = Problem("gru", batch=int(np.prod(batch)), pair=True, time_major=True)

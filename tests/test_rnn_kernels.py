@@ -59,11 +59,11 @@ class WideTest(TestCase):
         self.check(problem)
 
     @parameterized.parameters(
-        ("gru", "float16", 2048, 32),
-        ("gru", "float32", 2048, 19),
+        ("gru", "float16", 2048, 16),
+        ("gru", "float32", 2048, 13),
         ("lstm", "float32", 1700, 9),
         ("tanh", "bfloat16", 2100, 31),
-        ("lstm", "float16", 1150, 60),
+        ("lstm", "float16", 1020, 32),
     )
     def test_layers_that_fill_the_chip(self, cell, dtype, hidden, batch):
         problem = Problem(cell, dtype, 9, batch, 16, hidden, time_major=True, state=True)
@@ -111,6 +111,52 @@ class WideTest(TestCase):
         self.assert_same_bits((y[3:], gradients["x"][3:]), (clean[0][0][3:], clean[1]["x"][3:]))
 
 
+@harness.needs_hopper
+class StreamingTest(TestCase):
+    implementation = "cuda"
+
+    def data_and_expected(self, problem, distinct=7):
+        rows = np.random.default_rng(0).permutation(problem.batch) % distinct
+        return problem.but(batch=distinct).repeated(rows)
+
+    @parameterized.parameters(*range(8))
+    def test_tiles_clusters_and_bands(self, part):
+        for problem in rnn_tilings.streaming(loader.query(jax.devices()[0]))[part::8]:
+            data, expected = self.data_and_expected(problem)
+            self.check(problem, jax.jit(problem.train)(*data), expected)
+
+    @parameterized.parameters(
+        {"cell": "lstm", "dtype": "float16", "cell_clip": 0.5, "time_major": True},
+        {"cell": "gru", "dtype": "bfloat16", "reverse": True, "weight_dtype": "float32"},
+        {"cell": "relu", "dtype": "float32", "pair": True, "biases": ()},
+    )
+    def test_many_steps(self, **kind):
+        problem = Problem(steps=25, batch=400, hidden=650, **kind)
+        data, expected = self.data_and_expected(problem, distinct=40)
+        self.assert_both_passes_take("streaming", problem.train, *data)
+        self.check(problem, jax.jit(problem.train)(*data), expected)
+
+    @parameterized.parameters(False, True)
+    def test_vmap_over_weights(self, time_major):
+        problem = Problem("gru", "float16", 5, 150, 8, 600, pair=True, time_major=time_major)
+        problem = problem.but(**EVERYTHING)
+        members = [self.data_and_expected(problem.but(seed=seed)) for seed in range(3)]
+        data, expected = jax.tree.map(lambda *parts: np.stack(parts), *members)
+        train = jax.jit(jax.vmap(problem.train))
+        self.assert_both_passes_take("streaming", train, *data)
+        self.check(problem, train(*data), expected)
+
+    def test_nan_and_inf_stay_in_their_rows(self):
+        problem = Problem("relu", "float16", 6, 400, 8, 650, state=True)
+        self.assert_both_passes_take("streaming", problem.train, *problem.data)
+        clean = problem.run()
+        arguments, masks, cotangents = jax.tree.map(np.copy, problem.data)
+        arguments["x"][0], arguments["state"][1], cotangents[0][2] = np.nan, np.inf, np.nan
+        (y, _), gradients = problem.train(arguments, masks, cotangents)
+        self.assertTrue(np.isnan(harness.wide(y[:2])).all())
+        self.assert_same_bits((y[3:], gradients["x"][3:]), (clean[0][0][3:], clean[1]["x"][3:]))
+
+
 @harness.needs_gpu
 class PortableTest(TestCase):
     implementation = "portable"
@@ -144,22 +190,25 @@ class PortableTest(TestCase):
 @harness.needs_gpu
 class KernelTest(TestCase):
     @parameterized.parameters(
-        ("tiny", "lstm", 12),
-        ("resident", "gru", 250),
-        ("wide", "gru", 530),
-        ("stepwise", "lstm", 70),
+        ("tiny", "lstm", 90, 12),
+        ("resident", "gru", 90, 250),
+        ("wide", "gru", 60, 530),
+        ("streaming", "gru", 400, 530),
+        ("stepwise", "lstm", 90, 70),
     )
-    def test_steps_that_no_row_of_a_tile_takes(self, kernel, cell, hidden):
-        problem = Problem(cell, "float16", 30, 90, 7, hidden, pair=True, **EVERYTHING)
+    def test_steps_that_no_row_of_a_tile_takes(self, kernel, cell, batch, hidden):
+        problem = Problem(cell, "float16", 30, 30, 7, hidden, pair=True, **EVERYTHING)
         arguments, masks, cotangents = problem.data
-        lengths = np.minimum(masks["lengths"], np.arange(90, dtype=np.int32) // 2 - 32)
-        data = arguments, masks | {"lengths": lengths}, cotangents
+        lengths = np.minimum(masks["lengths"], np.linspace(-32, 12, 30, dtype=np.int32))
+        data, expected = problem.repeated(
+            np.arange(batch) * 30 // batch, (arguments, masks | {"lengths": lengths}, cotangents)
+        )
         implementation = "portable" if kernel in ("tiny", "stepwise") else "cuda"
         train = jax.jit(functools.partial(problem.train, implementation=implementation))
         if harness.ON_HOPPER:
             self.assert_both_passes_take(kernel, train, *data)
-        train(*problem.data)  # Leaves other results in the memory that the next call is given.
-        self.check(problem, train(*data), problem.expected(data))
+        train(*problem.but(batch=batch).data)  # Leaves other results in the next call's memory.
+        self.check(problem, train(*data), expected)
 
     def test_two_hundred_thousand_steps(self):
         """The layer forgets quickly, so the oracle need only run over the end."""
@@ -174,18 +223,20 @@ class KernelTest(TestCase):
         self.assert_close(d_x[:, -100:], wanted_gradients["x"][:, -100:], 1e-3)
 
     @parameterized.parameters(
-        ("cuda", "lstm", 24),
-        ("cuda", "gru", 256),
-        ("cuda", "lstm", 512),
-        ("cuda", "lstm", 700),
-        ("portable", "gru", 200),
+        ("cuda", "lstm", 70, 24),
+        ("cuda", "gru", 70, 256),
+        ("cuda", "lstm", 70, 512),
+        ("cuda", "lstm", 30, 700),
+        ("cuda", "lstm", 600, 700),
+        ("cuda", "gru", 50, 2300),
+        ("portable", "gru", 70, 200),
     )
-    def test_a_thousand_repeats_give_the_same_bits(self, implementation, cell, hidden):
-        problem = Problem(cell, "float16", 16, 70, 16, hidden, pair=True, **EVERYTHING)
+    def test_a_thousand_repeats_give_the_same_bits(self, implementation, cell, batch, hidden):
+        problem = Problem(cell, "float16", 16, batch, 16, hidden, pair=True, **EVERYTHING)
         train = functools.partial(problem.train, implementation=implementation)
         self.assertEqual(harness.differences(train, problem.data), 0)
 
-    @parameterized.parameters(("cuda", 200), ("cuda", 600), ("portable", 200))
+    @parameterized.parameters(("cuda", 200), ("cuda", 600), ("cuda", 2200), ("portable", 200))
     def test_replay_as_a_cuda_graph(self, implementation, hidden):
         problem = Problem("gru", "float16", hidden=hidden, **EVERYTHING)
         train = jax.jit(

@@ -118,11 +118,18 @@ class ProgramTest(harness.TestCase):
         exported = export(train, weights, x, also=[MATMUL])
         self.assertEqual([a.shape for a in exported.out_avals], [w.shape for w in weights])
 
-    @parameterized.product(cell=("gru", "relu"), batch=(1, 33, 200))
-    def test_handlers_accept_a_wide_layers_workspace(self, cell, batch):
-        problem = Problem(cell, "float16", steps=2, batch=batch, hidden=520)
+    @parameterized.product(cell=("gru", "relu"), batch=(1, 33, 200), hidden=(330, 520))
+    def test_handlers_accept_a_large_layers_workspace(self, cell, batch, hidden):
+        problem = Problem(cell, "float16", steps=2, batch=batch, hidden=hidden, pair=cell == "gru")
         (y, _), _ = harness.dry_run(problem.train, *problem.data)
-        self.assertEqual(y.shape, (batch, 2, 520))
+        self.assertEqual(y.shape, problem.data[2][0].shape)
+
+    @parameterized.parameters("float16", "float32")
+    def test_a_single_step_hands_its_biases_and_operand_to_the_kernel(self, weight_dtype):
+        problem = Problem("gru", "float16", steps=1, weight_dtype=weight_dtype, state=True)
+        (line,) = harness.custom_calls(problem.train, *problem.data)[FORWARD]
+        self.assertIn("b_ih b_hh initial_h first_h", line)
+        harness.dry_run(problem.train, *problem.data)
 
     def test_a_projection_runs_on_the_kernels(self):
         problem = Problem(projection=4, **EVERYTHING)

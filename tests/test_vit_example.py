@@ -90,7 +90,11 @@ class FolderTestCase(harness.TestCase):
 
     def assert_features(self, expected, dtype="float32"):
         actual = np.load("features.npy")
-        self.assertEqual(actual.dtype, np.float32)
+        self.assertEqual((actual.dtype, len(actual)), (np.float32, len(expected)))
+        if int(Image.__version__.split(".")[0]) < 13:  # It resizes the tall picture differently.
+            tall = [features[1].tobytes() for features in EXPECTED.values()]
+            others = [row.tobytes() not in tall for row in expected]
+            actual, expected = actual[others], np.asarray(expected)[others]
         self.assert_close(list(actual), list(expected), TOLERANCES[dtype])
         if dtype == "float32":
             np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCES[dtype])

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpu import _checks, _precision, _sharding
@@ -53,7 +52,32 @@ def conv2d(
         preferred_element_type: The result's dtype. By default that of the promoted operands.
         implementation: As in `matmul`.
     """
-    name = "conv2d"
+    return convolve(
+        "conv2d",
+        x,
+        w,
+        strides=strides,
+        padding=padding,
+        dilation=dilation,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        implementation=implementation,
+    )
+
+
+def convolve(
+    name: str,
+    x: ArrayLike,
+    w: ArrayLike | Prepared,
+    *,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    precision: PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    implementation: Implementation,
+) -> jax.Array:
+    """`conv2d`, on behalf of the public function `name`."""
     if isinstance(x, Prepared):
         raise ValueError(f"{name}: only w may be a Prepared, got one for x. Pass x.w instead.")
     operands = {"x": _checks.floats(name, "x", x)}
@@ -88,7 +112,8 @@ def _conv2d(
     operands: Arrays, dtype: np.dtype[Any], result_dtype: np.dtype[Any], config: spec.Config
 ) -> jax.Array:
     # XLA in JAX 0.11 gets the reference's gradients wrong if it partitions H or W.
-    def run(operands: Arrays) -> jax.Array:
+    def run(cuts: _sharding.Cuts, operands: Arrays) -> jax.Array:
+        operands = gemm_op.unprepared(operands) if "o" in cuts else operands
         canonical = operands | {
             name: _sharding.whole_along(operands[name].astype(dtype), axes)
             for name, axes in (("x", (1, 2)), ("w", (0, 1)))
@@ -99,9 +124,8 @@ def _conv2d(
         y = _convolve(*_merge_columns(canonical, config))[0]
         return _sharding.whole_along(y, (1, 2)).astype(result_dtype)
 
-    images, channels = _sharding.spec_of(operands["x"])[0], _sharding.spec_of(operands["w"])[3]
-    result_spec = PartitionSpec(*_sharding.without_repeats([images, None, None, channels]))
-    return _sharding.partitioned_by_xla(run, result_spec, operands)
+    labels = {name: {"x": "n...", "w": "...o"}.get(name, "") for name in operands}
+    return _sharding.by_shards(run, operands, labels, "n..o")
 
 
 def _merge_columns(operands: Arrays, config: spec.Config) -> tuple[Arrays, spec.Config]:
@@ -126,7 +150,8 @@ def _merge_columns(operands: Arrays, config: spec.Config) -> tuple[Arrays, spec.
 def _convolve(operands: Arrays, config: spec.Config) -> jax.Array:
     x, w = operands["x"], operands["w"]
     if w.shape[1:3] != (1, 1) or config.sweeps != tuple(Sweep(n, 1, 1, 0) for n in x.shape[2:4]):
-        return op.convolution(operands, ["y"], config)["y"]
+        # x goes first, so that its images stay sharded if w wants the same mesh axis.
+        return op.convolution({"x": x} | operands, ["y"], config)["y"]
 
     # Each patch is one pixel, so x is already the matrix that would be gathered.
     factors = {"a": jax.lax.collapse(x, 1, 4), "b": jax.lax.collapse(w, 1, 4)}

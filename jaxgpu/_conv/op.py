@@ -12,8 +12,9 @@ from jax.interpreters import ad
 
 from jaxgpu import _precision
 from jaxgpu._conv import gradients, reference, spec
-from jaxgpu._gemm.op import bilinear_jvp, mapped_into_batch
+from jaxgpu._gemm.op import bilinear_jvp, mapped_into_batch, unprepared
 from jaxgpu.ffi.call import Arrays
+from jaxgpu.ffi.partition import Factors, Partitioning
 from jaxgpu.ffi.primitive import Avals, Axes, Kernel, Names, Op, named
 
 
@@ -27,6 +28,21 @@ def _batch(
     x = jnp.moveaxis(operands["x"], axis, 1)
     y = op(operands | {"x": lax.collapse(x, 1, 3)}, results, config)["y"]
     return {"y": y.reshape(y.shape[0], *x.shape[1:3], *y.shape[2:])}, {"y": 1}
+
+
+def _factors(name: str, config: spec.Config) -> Factors:
+    own = {
+        "x": {"images": 1, "inputs": 4},
+        "w": {"inputs": 3, "outputs": 4},
+        "y": {"images": 1, "outputs": 4},
+    }
+    return {"groups": 0} | own.get(name, {})
+
+
+def _adapt(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays, spec.Config]:
+    if "inputs" in cut:
+        config = dataclasses.replace(config, float32_result=operands["x"].dtype.itemsize == 2)
+    return unprepared(operands) if "inputs" in cut or "outputs" in cut else operands, config
 
 
 def _run(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
@@ -49,6 +65,7 @@ convolution = Op(
         workspace_bytes=_workspace_bytes,
     ),
     batch=_batch,
+    partitioning=Partitioning(_factors, _adapt),
 )
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax import lax
 
 from jaxgpu import _sharding
 from jaxgpu._gemm import op, spec
@@ -20,26 +21,31 @@ def matmul(
     operands: Arrays, dtype: np.dtype[Any], result_dtype: np.dtype[Any], config: spec.Config
 ) -> jax.Array:
     """`operands` has a and b, and for a prepared b also `ready`, and `prepared` if it is usable."""
-    run = functools.partial(_run, dtype, result_dtype, config)
-    return _sharding.partitioned_by_xla(run, _result_spec(operands["a"], operands["b"]), operands)
+    a, b = operands["a"], operands["b"]
+    batch = _sharding.batch_labels(max(a.ndim, b.ndim, 2) - 2)
+    m, n = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    of_b = batch[len(batch) + 2 - b.ndim :]
+    labels = {"a": batch + m + "k", "b": batch + "k" + n, "prepared": of_b + "."}
+    if "ready" in operands:
+        labels["ready"] = of_b[: operands["ready"].ndim]
+
+    def run(cuts: _sharding.Cuts, shard: Arrays) -> jax.Array:
+        sizes = {label: b.shape[-1] if label == "n" else 0 for label in cuts}
+        shard, own = op.for_a_shard(shard, config, sizes)
+        c = _run(own, shard)
+        total: jax.Array = lax.psum(c, cuts["k"]) if "k" in cuts else c
+        return total.astype(result_dtype)
+
+    operands = operands | {"a": a.astype(dtype), "b": b.astype(dtype)}
+    return _sharding.by_shards(
+        run, operands, {name: labels[name] for name in operands}, batch + m + n
+    )
 
 
-def _result_spec(a: jax.Array, b: jax.Array) -> PartitionSpec:
-    """Each axis is sharded as in a or else as in b, unless an earlier one has its mesh axes."""
-    a_spec, b_spec = _sharding.spec_of(a), _sharding.spec_of(b)
-    rank = max(a.ndim, b.ndim, 2) - 2
-    batches = [(None,) * (rank - len(s[:-2])) + s[:-2] for s in (a_spec, b_spec)]
-    wanted = [x or y for x, y in zip(*batches, strict=True)]
-    wanted += [*a_spec[-2:-1], *b_spec[1:][-1:]]
-    return PartitionSpec(*_sharding.without_repeats(wanted))
-
-
-def _run(
-    dtype: np.dtype[Any], result_dtype: np.dtype[Any], config: spec.Config, operands: Arrays
-) -> jax.Array:
+def _run(config: spec.Config, operands: Arrays) -> jax.Array:
     given_a, given_b = operands["a"], operands["b"]
-    a = (given_a[None] if given_a.ndim == 1 else given_a).astype(dtype)
-    b = (given_b[:, None] if given_b.ndim == 1 else given_b).astype(dtype)
+    a = given_a[None] if given_a.ndim == 1 else given_a
+    b = given_b[:, None] if given_b.ndim == 1 else given_b
     m, n = a.shape[-2], b.shape[-1]
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.expand_dims(x, range(len(batch) + 2 - x.ndim)) for x in (a, b))
@@ -60,25 +66,25 @@ def _run(
     if "ready" in operands:
         ready = per_matrix(operands["ready"], b.shape[:-2])
         if columns:  # Which no longer lie as they were prepared.
-            b = b * jnp.where(ready, 1, jnp.nan).astype(dtype).reshape(*b.shape[:-2], 1, 1)
+            b = b * jnp.where(ready, 1, jnp.nan).astype(b.dtype).reshape(*b.shape[:-2], 1, 1)
         else:
             canonical["ready"] = ready
     if "prepared" in operands and not columns:
         packed = operands["prepared"]
         canonical["prepared"] = packed.reshape(ready.shape[0], packed.shape[-1])
     factors = {
-        "a": _regroup(a, stacked + columns, [*rows, down], [across]),
-        "b": _regroup(b, stacked + rows, [down], [*columns, across]),
+        "a": regroup(a, stacked + columns, [*rows, down], [across]),
+        "b": regroup(b, stacked + rows, [down], [*columns, across]),
     }
     c = op.product(_sharding.vary_together(factors | canonical), ["c"], config)["c"]
 
     order = [*stacked, *rows, down, *columns, across]
     c = c.reshape([(*batch, m, n)[axis] for axis in order]).transpose(np.argsort(order))
     shape = (*batch, *given_a.shape[-2:-1], *given_b.shape[1:][-1:])
-    return c.reshape(shape).astype(result_dtype)
+    return c.reshape(shape)
 
 
-def _regroup(x: jax.Array, *groups: list[int]) -> jax.Array:
+def regroup(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
     """Merges each group of axes into one."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(sizes)

@@ -18,6 +18,7 @@ from jaxgpu.ffi import gemm
 from jaxgpu.ffi.batching import mapped_first, merge
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import nonzero
+from jaxgpu.ffi.partition import Factors, Partitioning
 from jaxgpu.ffi.primitive import Avals, Axes, Kernel, Names, Op, named
 
 
@@ -72,6 +73,27 @@ def _batch_prepare(
     return unfolded, dict.fromkeys(results, 0)
 
 
+def _factors(name: str, config: spec.Config) -> Factors:
+    matrix = {
+        "a": "km" if config.transpose_a else "mk",
+        "b": "nk" if config.transpose_b else "kn",
+        "c": "mn",
+    }
+    return {"batch": 0} | {factor: 1 + i for i, factor in enumerate(matrix.get(name, ""))}
+
+
+def for_a_shard(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays, spec.Config]:
+    if "n" in cut:  # Its sums keep the order that the whole has.
+        config = spec.side_by_side(config, cut["n"])
+    if "k" in cut:
+        config = dataclasses.replace(config, float32_result=operands["a"].dtype.itemsize == 2)
+    return unprepared(operands) if "n" in cut or "k" in cut else operands, config
+
+
+def unprepared(operands: Arrays) -> Arrays:
+    return {name: value for name, value in operands.items() if name != "prepared"}
+
+
 def _run_product(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     call = spec.product(operands, config)
     spec.check_sizes(config.op, call.b)
@@ -90,6 +112,7 @@ product = Op(
         workspace_bytes=lambda operands, config: spec.product(operands, config).workspace_bytes(),
     ),
     batch=_batch_product,
+    partitioning=Partitioning(_factors, for_a_shard),
 )
 
 
@@ -113,6 +136,7 @@ prepare = Op(
         workspace_bytes=_prepare_workspace_bytes,
     ),
     batch=_batch_prepare,
+    partitioning=Partitioning(lambda name, config: {"batch": 0}),
 )
 
 
@@ -129,11 +153,10 @@ def bilinear_jvp(
     """For a product of two factors, of which the second may come prepared."""
     given, moving = named(operands, primals), nonzero(operands, tangents)
     left, right = factors
-    unprepared = {name: value for name, value in given.items() if name != "prepared"}
     (output,) = op(given, results, config).values()
     terms = [
         op(rest | {name: moving[name]}, results, config)[results[0]]
-        for name, rest in ((left, given), (right, unprepared))
+        for name, rest in ((left, given), (right, unprepared(given)))
         if name in moving
     ]
     zero = ad.Zero(jax.typeof(output).to_tangent_aval())

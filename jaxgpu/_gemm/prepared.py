@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpu import _checks, _precision, _sharding
@@ -195,12 +194,12 @@ def _packed_leaves(prepared: Prepared) -> list[str]:
 
 @functools.partial(jax.jit, static_argnames="config")
 def _pack(w: jax.Array, config: spec.Config) -> Arrays:
-    def run(form: _Form, w: jax.Array) -> jax.Array:
+    def run(form: _Form, _: _sharding.Cuts, w: jax.Array) -> jax.Array:
         packed = op.prepare({"w": w.reshape(form.operand.shape)}, ["prepared"], config)["prepared"]
         return packed.reshape(form.packed_shape)
 
     leaves = {
-        leaf: _sharding.partitioned_by_xla(functools.partial(run, form), PartitionSpec(), w)
+        leaf: _sharding.by_shards(functools.partial(run, form), w, "", "")
         for leaf, form in _forms(config.op, w, config.precision).items()
     }
     # A copy, so that donating the result does not delete the caller's array.
@@ -212,7 +211,8 @@ def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
     """Each leaf has a call of its own, so that XLA drops those that a program never reads."""
     forms = _forms(config.op, w, config.precision)
 
-    def run(leaf: str, w: jax.Array, ready: jax.Array, old: jax.Array) -> jax.Array:
+    def run(leaf: str, _: _sharding.Cuts, arrays: tuple[jax.Array, ...]) -> jax.Array:
+        w, ready, old = arrays
         batch, operand = forms["packed" if leaf == "w" else leaf]
         ready = ready.all(range(len(batch), ready.ndim))
         operands = {"w": w.reshape(operand.shape), "ready": per_matrix(ready, batch)}
@@ -226,6 +226,6 @@ def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
         old = getattr(cache, leaf)
         # A filter spans matrices that may have flags of their own, and keep their old values.
         source = leaves["w"] if leaf == "packed_filter" else w
-        fill, like = functools.partial(run, leaf), PartitionSpec(*_sharding.spec_of(old))
-        leaves[leaf] = _sharding.partitioned_by_xla(fill, like, source, cache.ready, old)
+        new = _sharding.by_shards(functools.partial(run, leaf), (source, cache.ready, old), "", "")
+        leaves[leaf] = _sharding.laid_out(new, _sharding.spec_of(old))
     return leaves

@@ -11,9 +11,9 @@ from jaxgpu._checks import Implementation
 from jaxgpu._precision import PrecisionLike
 from jaxgpu._rnn import checks, layer
 from jaxgpu._rnn.spec import Config
-from jaxgpu._rnn.weights import LSTMState, RNNWeights
+from jaxgpu._rnn.weights import Layers, LSTMState, RNNWeights
 
-Weights: TypeAlias = RNNWeights | Sequence[RNNWeights]
+Weights: TypeAlias = RNNWeights | Sequence[RNNWeights] | Layers
 LSTMStateLike: TypeAlias = LSTMState | tuple[ArrayLike, ArrayLike]
 Activation: TypeAlias = Literal["tanh", "relu"]
 
@@ -121,7 +121,7 @@ def elman(
 
 def lstm_step(
     x: ArrayLike,
-    weights: RNNWeights,
+    weights: RNNWeights | Layers,
     state: LSTMStateLike | None,
     *,
     reset: ArrayLike | None = None,
@@ -143,7 +143,7 @@ def lstm_step(
 
 def gru_step(
     x: ArrayLike,
-    weights: RNNWeights,
+    weights: RNNWeights | Layers,
     state: ArrayLike | None,
     *,
     reset: ArrayLike | None = None,
@@ -161,7 +161,7 @@ def gru_step(
 
 def elman_step(
     x: ArrayLike,
-    weights: RNNWeights,
+    weights: RNNWeights | Layers,
     state: ArrayLike | None,
     *,
     activation: Activation = "tanh",

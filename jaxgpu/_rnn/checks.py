@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgpu import _checks
 from jaxgpu._rnn.spec import Config
-from jaxgpu._rnn.weights import GATES_BY_FUNCTION, RNNWeights
+from jaxgpu._rnn.weights import GATES_BY_FUNCTION, Layers, RNNWeights
 from jaxgpu.ffi.rnn import GATES
 
 _FUNCTIONS = {gates: function for function, gates in GATES_BY_FUNCTION.items()}
@@ -103,6 +103,13 @@ def cell_clip(op: str, value: object) -> float | None:
 
 def _directions(config: Config, x: jax.Array, weights: Any) -> tuple[RNNWeights, ...]:
     op = config.op
+    if isinstance(weights, Layers):
+        if len(weights) != 1:
+            raise ValueError(
+                f"{op}: weights must be those of one layer, got Layers of {len(weights)}.\n"
+                "Run each in turn, or pass them to from_weights of a layer in jaxgpu.nnx."
+            )
+        (weights,) = weights
     if isinstance(weights, RNNWeights):
         return (_weights(config, x, weights, ""),)
     is_sequence = isinstance(weights, tuple | list)
@@ -162,7 +169,9 @@ def _weights(config: Config, x: jax.Array, given: RNNWeights, prefix: str) -> RN
     return weights
 
 
-_TRANSPOSED = "This looks like PyTorch's layout: transpose it."
+_TRANSPOSED = (
+    "This looks like PyTorch's layout: transpose it, or use jaxgpu.convert.from_torch(state_dict)."
+)
 
 
 def _guess_hidden(shape: tuple[int, ...], gates: int) -> tuple[int, str]:

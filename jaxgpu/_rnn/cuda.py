@@ -12,6 +12,7 @@ from jax import lax
 from jaxgpu import _precision
 from jaxgpu._rnn import products, spec
 from jaxgpu.ffi.call import Arrays, Shapes
+from jaxgpu.ffi.derivatives import primal
 from jaxgpu.ffi.primitive import Avals, Kernel, Names
 from jaxgpu.ffi.rnn import Recurrence
 
@@ -47,7 +48,8 @@ def _forward(operands: Arrays, results: Names, config: spec.Config, by_xla: bool
     projection = products.project(rnn, operands["x"], w_ih, by_xla=by_xla)
     inputs = {"projection": projection, "w_hh": w_hh}
     inputs |= _present(operands, *_MASKS)
-    for name, value in _present(operands, "bias", *_states("initial_", "reset_")).items():
+    states = _present(operands, *_states("initial_", "reset_"))
+    for name, value in (_biases(rnn, operands, config) | states | _first_h(rnn, operands)).items():
         inputs[name] = _pad(rnn, value, -1)
 
     residuals = rnn.residuals()
@@ -68,7 +70,7 @@ def _backward(
         inputs[name] = _pad(rnn, value, -1)
     outputs = rnn.backward(
         inputs,
-        d_bias="d_bias" in results,
+        d_bias="d_b_ih" in results or "d_b_hh" in results,
         d_reset=any(name in results for name in _states("d_reset_")),
     )
 
@@ -80,13 +82,33 @@ def _backward(
     )
     outputs["d_w_hh"] = outputs["d_w_hh"][:, :, : rnn.hidden]
     if "d_bias" in outputs:
-        outputs["d_bias"] = outputs["d_bias"].sum(axis=2)
+        outputs["d_b_ih"] = outputs["d_b_hh"] = d_bias = outputs.pop("d_bias").sum(axis=2)
+        if config.cell == "gru":
+            outputs["d_b_ih"] = d_bias[:, :, :3]
+            outputs["d_b_hh"] = jnp.concatenate([d_bias[:, :, :2], d_bias[:, :, 3:]], axis=2)
 
     gradients = {"d_x": outputs.pop("d_x")}
     gradients |= {name: value[..., : rnn.hidden] for name, value in outputs.items()}
-    for name in "w_ih", "w_hh":
-        gradients[f"d_{name}"] = gradients[f"d_{name}"].astype(operands[name].dtype)
-    return gradients
+    return {name: gradients[name].astype(operands[primal(name)].dtype) for name in results}
+
+
+def _biases(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
+    """A single step is bound by its launches, so there the kernel joins the two itself."""
+    apart = _present(operands, "b_ih", "b_hh")
+    dtypes = {bias.dtype for bias in apart.values()}
+    if not apart or (rnn.steps == 1 and dtypes in ({rnn.dtype}, {jnp.dtype(jnp.float32)})):
+        return apart
+    return {"bias": spec.joined_bias(operands, config)}
+
+
+def _first_h(rnn: Recurrence, operands: Arrays) -> Arrays:
+    """What a single step multiplies. Otherwise the kernel's blocks would make it, and then meet."""
+    if rnn.steps != 1 or rnn.reverse or rnn.directions != 1 or "initial_h" not in operands:
+        return {}
+    h = operands["initial_h"]
+    if "resets" in operands:
+        h = jnp.where(operands["resets"].reshape(*h.shape[:3], 1), operands.get("reset_h", 0), h)
+    return {"first_h": h.astype(rnn.dtype)}
 
 
 def _states(*stems: str) -> list[str]:

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from jaxgpu import _sharding
 from jaxgpu._rnn import op, projected, reference, spec
@@ -22,11 +21,14 @@ Outputs: TypeAlias = tuple[jax.Array, tuple[jax.Array, ...]]  # y, and (h,) or (
 # The jit makes an eager call one dispatch.
 @functools.partial(jax.jit, static_argnames="config")
 def recurrent_layer(arguments: Arguments, config: spec.Config) -> Outputs:
-    x_spec = _sharding.spec_of(arguments.x)
-    batch_spec, _ = batch_and_steps(x_spec, config)
-    state_spec = PartitionSpec(*[None] * (len(arguments.weights) - 1), *batch_spec, None)
-    specs = PartitionSpec(*x_spec[:-1], None), (state_spec,) * len(config.state_parts)
-    return _sharding.partitioned_by_xla(functools.partial(_run, config), specs, arguments)
+    batch = _sharding.batch_labels(arguments.x.ndim - 2)
+    tokens = "." + batch if config.time_major else batch + "."
+    labels = Arguments(tokens + ".", "", batch + ".", batch + ".", batch, tokens)  # type: ignore[arg-type]
+    states = ("." * (len(arguments.weights) - 1) + batch + ".",) * len(config.state_parts)
+    y, final = _sharding.by_shards(
+        lambda _, shard: _run(config, shard), arguments, labels, (tokens + ".", states)
+    )
+    return _sharding.laid_out(y, (*_sharding.spec_of(arguments.x)[:-1], None)), final
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -38,7 +40,9 @@ def recurrent_step(arguments: Arguments, config: spec.Config) -> Outputs:
 
 
 def _run(config: spec.Config, arguments: Arguments) -> Outputs:
-    operands = _sharding.vary_together(_canonical(arguments, config))
+    operands = _canonical(arguments, config)
+    weights = [name for name in operands if spec.batch_axis(name, config) is None]
+    operands = _sharding.vary_together(operands, masters=weights)
     results = tuple(spec.result_shapes(operands, config))
     outputs = _compute(operands, results, config)
 
@@ -100,27 +104,19 @@ def _canonical_weights(
     gates = GATES[config.cell]
     hidden = weights[0].w_hh.shape[1] // gates
 
-    def stack(name: str, axis: int) -> jax.Array:
-        matrices = [getattr(w, name) for w in weights]
-        if len({m.dtype for m in matrices}) > 1:
-            matrices = [m.astype(wide) for m in matrices]
-        return jnp.stack(matrices, axis)[None]
+    def stack(name: str, axis: int = 0) -> jax.Array:
+        arrays = [getattr(w, name) for w in weights]
+        dtypes = {a.dtype for a in arrays if a is not None}
+        dtype = dtypes.pop() if len(dtypes) == 1 else wide
+        zero = jnp.zeros(gates * hidden, dtype)  # Only a bias may be missing.
+        return jnp.stack([zero if a is None else a.astype(dtype) for a in arrays], axis)[None]
 
     def by_gate(array: jax.Array) -> jax.Array:
         return array.reshape(*array.shape[:-1], gates, hidden)
 
-    def bias(w: RNNWeights) -> jax.Array:
-        b_ih, b_hh = (
-            jnp.zeros((gates, hidden), wide) if b is None else by_gate(b.astype(wide))
-            for b in (w.b_ih, w.b_hh)
-        )
-        if config.cell == "gru":
-            return jnp.concatenate([b_ih[:2] + b_hh[:2], b_ih[2:], b_hh[2:]])
-        return b_ih + b_hh
-
-    operands = {"w_ih": by_gate(stack("w_ih", 1)), "w_hh": by_gate(stack("w_hh", 0))}
+    operands = {"w_ih": by_gate(stack("w_ih", 1)), "w_hh": by_gate(stack("w_hh"))}
     if weights[0].w_hr is not None:
-        operands["w_hr"] = stack("w_hr", 0)
+        operands["w_hr"] = stack("w_hr")
     if any(w.b_ih is not None or w.b_hh is not None for w in weights):
-        operands["bias"] = jnp.stack([bias(w) for w in weights])[None]
+        operands |= {name: by_gate(stack(name)) for name in ("b_ih", "b_hh")}
     return operands

@@ -1,4 +1,4 @@
-"""The recurrent op as a primitive, and how `vmap` keeps it to one launch."""
+"""The recurrent op as a primitive, how `vmap` keeps it to one launch, and how it is sharded."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxgpu._rnn import cuda, reference, spec
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import define_derivatives, primal
+from jaxgpu.ffi.partition import Factors, Partitioning
 from jaxgpu.ffi.primitive import Axes, Names, Op
 
 
@@ -38,6 +39,19 @@ def _batch(
     return {name: unfold(name, value) for name, value in outputs.items()}, into
 
 
+def _factors(name: str, config: spec.Config) -> Factors:
+    rows = spec.batch_axis(primal(name), config)
+    return {"groups": 0} if rows is None else {"groups": 0, "rows": rows}
+
+
+def _adapt(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays, spec.Config]:
+    """As float32 masters, the weights get gradients that can be summed before they are narrowed."""
+    if "rows" not in cut or not any(name != primal(name) for name in operands):
+        return operands, config
+    weights = [name for name in operands if spec.batch_axis(name, config) is None]
+    return operands | {name: operands[name].astype(jnp.float32) for name in weights}, config
+
+
 forward = Op(
     "rnn",
     "forward",
@@ -45,5 +59,6 @@ forward = Op(
     reference=reference.forward,
     kernel=cuda.FORWARD,
     batch=_batch,
+    partitioning=Partitioning(_factors, _adapt),
 )
 define_derivatives(forward, cuda.BACKWARD)

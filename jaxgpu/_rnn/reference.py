@@ -24,6 +24,8 @@ def forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
         name: value if name in ("lengths", "resets") else value.astype(wide)
         for name, value in operands.items()
     }
+    if "b_ih" in operands:
+        given["bias"] = spec.joined_bias(operands, config)
     shapes = spec.result_shapes(operands, config)
     for part in config.state_parts:
         zero = jnp.zeros_like(given["x"], shape=shapes[f"final_{part}"].shape)

@@ -8,22 +8,23 @@ a projection has outputs P wide; otherwise P is H. Those marked ? are optional.
     w_ih        [N, D, R, G, H]           final_h  [N, R, B, P]
     w_hh        [N, R, P, G, H]           final_c  [N, R, B, H]
     w_hr?       [N, R, H, P]
-    bias?       [N, R, S, H]              b_ih + b_hh, but a GRU's two for n stay apart
+    b_ih?, b_hh?  [N, R, G, H]            both or neither
     lengths?    [N, B], int32; T or more means all steps
     resets?     [...], bool
     initial_h?, initial_c?, reset_h?, reset_c?, shaped like the final state
 
-The bias and the states are in `state_dtype`. Matrices keep the dtype that they came in.
+The states are in `state_dtype`. Weights keep the dtype that they came in.
 """
 
 import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgpu._checks import Implementation
-from jaxgpu.ffi.call import Shapes
+from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals
 
 
@@ -46,9 +47,17 @@ def state_dtype(x: Any) -> np.dtype[Any]:
     return np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
 
 
+def joined_bias(operands: Arrays, config: Config) -> jax.Array:
+    """[N, R, S, H] in `state_dtype`: b_ih + b_hh, but a GRU's two for n stay apart."""
+    b_ih, b_hh = (operands[name].astype(state_dtype(operands["x"])) for name in ("b_ih", "b_hh"))
+    if config.cell != "gru":
+        return b_ih + b_hh
+    return jnp.concatenate([(b_ih + b_hh)[:, :, :2], b_ih[:, :, 2:], b_hh[:, :, 2:]], axis=2)
+
+
 def batch_axis(name: str, config: Config) -> int | None:
     """Where B lies in an operand, result or residual. None for weights."""
-    if name in ("w_ih", "w_hh", "w_hr", "bias"):
+    if name in ("w_ih", "w_hh", "w_hr", "b_ih", "b_hh"):
         return None
     if name == "lengths":
         return 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -77,16 +77,8 @@ class RNNWeights(NamedTuple):
         if proj_size is not None:
             shapes["w_hr"] = (hidden, outputs)
 
-        # Drawn in float32 at least: a bfloat16 draw has only 128 values, and is off centre.
-        wide = jnp.float64 if dtype == np.float64 else jnp.float32
-        bound = 1 / math.sqrt(hidden)
         keys = dict(zip(cls._fields, jax.random.split(key, len(cls._fields)), strict=True))
-        return cls(
-            **{
-                name: jax.random.uniform(keys[name], shape, wide, -bound, bound).astype(dtype)
-                for name, shape in shapes.items()
-            }
-        )
+        return cls(**{name: uniform(keys[name], s, dtype, hidden) for name, s in shapes.items()})
 
     def zero_state(
         self, batch_shape: int | Sequence[int] = (), *, dtype: DTypeLike | None = None
@@ -116,7 +108,56 @@ class RNNWeights(NamedTuple):
         return LSTMState(h, jnp.zeros((*batch, *hidden), dtype))
 
 
+Layer: TypeAlias = RNNWeights | tuple[RNNWeights, RNNWeights]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Layers(tuple[Layer, ...]):
+    """The weights of a stack: for each layer an `RNNWeights`, or a pair (forward, backward).
+
+    It is a type of its own so that two layers are never taken for the two directions of one. If
+    it has one layer, `lstm` and the other functions take it as it is. `+` joins two stacks.
+    """
+
+    def __repr__(self) -> str:
+        return f"Layers({list(self)!r})"
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Layers(found) if isinstance(index, slice) else found
+
+    def __add__(self, other: Any) -> Layers:
+        if not isinstance(other, Layers):
+            raise TypeError(f"Layers: only Layers can be added, got {type(other).__name__}.")
+        return Layers([*self, *other])
+
+    def __mul__(self, times: SupportsIndex) -> Layers:
+        return Layers(tuple(self) * times)
+
+    __rmul__ = __mul__
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Layer]], None]:
+        return [(jax.tree_util.SequenceKey(i), layer) for i, layer in enumerate(self)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, layers: Sequence[Layer]) -> Layers:
+        return cls(layers)
+
+
+def uniform(key: jax.Array, shape: Sequence[int], dtype: DTypeLike, hidden: int) -> jax.Array:
+    # Drawn in float32 at least: a bfloat16 draw has only 128 values, and is off centre.
+    wide = jnp.float64 if np.dtype(dtype) == np.float64 else jnp.float32
+    bound = 1 / math.sqrt(hidden)
+    return jax.random.uniform(key, shape, wide, -bound, bound).astype(dtype)
+
+
 # These names are written into pickles and exported programs, so they never change.
-LSTMState.__module__ = RNNWeights.__module__ = "jaxgpu"
+Layers.__module__ = LSTMState.__module__ = RNNWeights.__module__ = "jaxgpu"
 jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxgpu.LSTMState")
 jax.export.register_namedtuple_serialization(RNNWeights, serialized_name="jaxgpu.RNNWeights")
+jax.export.register_pytree_node_serialization(
+    Layers,
+    serialized_name="jaxgpu.Layers",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)

@@ -14,6 +14,7 @@ from jaxgpu.ffi import tokens
 from jaxgpu.ffi.batching import mapped_first, merge
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import define_derivatives, primal
+from jaxgpu.ffi.partition import Factors, Partitioning
 from jaxgpu.ffi.primitive import Axes, Kernel, Names, Op, named
 
 
@@ -45,6 +46,20 @@ def _batch_layer_norm(
     outputs = op(operands | {name: fold(v) for name, v in leading.items()}, results, config)
     unfolded = {name: v.reshape(groups, size, batch, *v.shape[2:]) for name, v in outputs.items()}
     return unfolded, dict.fromkeys(results, 1)
+
+
+def _gather_factors(name: str, config: spec.Gather) -> Factors:
+    return {"leading": 0} | ({"columns": -1} if name in ("x", "y") else {})
+
+
+def _layer_norm_factors(name: str, config: spec.LayerNorm) -> Factors:
+    return {"groups": 0} | ({} if primal(name) in ("scale", "bias") else {"sequences": 1})
+
+
+def _adapt_layer_norm(operands: Arrays, config: Any, cut: Factors) -> tuple[Arrays, Any]:
+    """Scale and bias get gradients in their own dtype, which must be float32 to be summed."""
+    widened = ("scale", "bias") if "sequences" in cut and "d_y" in operands else ()
+    return operands | {name: operands[name].astype(jnp.float32) for name in widened}, config
 
 
 def _run_gather(operands: Arrays, results: Names, config: spec.Gather) -> Arrays:
@@ -86,6 +101,7 @@ gather = Op(
         workspace_bytes=lambda operands, config: tokens.gather_workspace_bytes(operands),
     ),
     batch=_batch_leading,
+    partitioning=Partitioning(_gather_factors),
 )
 ad.primitive_jvps[gather] = _gather_jvp
 ad.primitive_transposes[gather] = _gather_transpose
@@ -111,6 +127,7 @@ layer_norm = Op(
     reference=reference.layer_norm,
     kernel=Kernel(run=_run_layer_norm, explain=lambda *_: "LayerNorm kernel"),
     batch=_batch_layer_norm,
+    partitioning=Partitioning(_layer_norm_factors, _adapt_layer_norm),
 )
 define_derivatives(
     layer_norm,

@@ -14,10 +14,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals, Config, Kernel, Names, Op, named, pick
+
+RESIDUALS = "jaxgpu_residuals"  # For jax.checkpoint's policies.
 
 
 def d(name: str) -> str:
@@ -47,7 +50,9 @@ def define_derivatives(forward: Op, backward_kernel: Kernel) -> None:
 
     linear_op = functools.partial(Op, forward.family, shapes=shapes, batch=forward.batch)
     tangent = linear_op("tangent", reference=push_forward, kernel=None)
-    backward = linear_op("backward", reference=pull_back, kernel=backward_kernel)
+    backward = linear_op(
+        "backward", reference=pull_back, kernel=backward_kernel, partitioning=forward.partitioning
+    )
 
     ad.primitive_jvps[forward] = functools.partial(_jvp_with_residuals, forward, tangent)
     for op, transposed in (tangent, backward), (backward, tangent):
@@ -93,7 +98,7 @@ def _jvp_with_residuals(
     d_outputs = {d(name): ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()) for name in results}
     d_operands = {d(name): t for name, t in nonzero(operands, tangents).items()}
     if d_operands and visible:
-        saved = {name: outputs[name] for name in residuals}
+        saved = {name: checkpoint_name(outputs[name], RESIDUALS) for name in residuals}
         d_outputs |= tangent(given | saved | d_operands, map(d, visible), config)  # type: ignore[arg-type]
     return pick(results, outputs), pick(map(d, results), d_outputs)
 

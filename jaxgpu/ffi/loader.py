@@ -7,21 +7,18 @@ It starts no back end and touches no device.
 from __future__ import annotations
 
 import importlib
-import re
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jaxlib.version
 
+from jaxgpu._versions import release
+
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
 
 _MODULE = "_jaxgpu_cuda"
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _load() -> ModuleType | str:
@@ -37,7 +34,7 @@ def _load() -> ModuleType | str:
 
     # A handler that is newer than the runtime can stop the whole back end once it is registered.
     built, running = module.JAXLIB_VERSION, jaxlib.version.__version__
-    if _release(running) < _release(built):
+    if release(running) < release(built):
         return (
             f"the CUDA kernels need jaxlib {built} or later, and this is {running}. Upgrade JAX, "
             "or rebuild them with `pip install .`"

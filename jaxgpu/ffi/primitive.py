@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jaxgpu.ffi import loader
+from jaxgpu.ffi import loader, partition
 from jaxgpu.ffi.call import Arrays, Shapes
 
 if TYPE_CHECKING:
@@ -71,17 +71,19 @@ class Op(core.Primitive):
         reference: Compute,
         kernel: Kernel | None,
         batch: BatchRule,
+        partitioning: partition.Partitioning | None = None,
     ) -> None:
         super().__init__(f"jaxgpu_{family}_{role}")
         self.family, self.role = family, role
         self.shapes, self.reference, self.kernel, self.batch = shapes, reference, kernel, batch
+        self.partitioning = partitioning
 
         self.def_impl(functools.partial(xla.apply_primitive, self))
         self.def_abstract_eval(self._result_avals)
         batching.primitive_batchers[self] = self._batch
         pe.dce_rules[self] = _drop_unused_results
-        mlir.register_lowering(self, mlir.lower_fun(self._off_cuda, multiple_results=True))
-        mlir.register_lowering(self, self._lower_for_cuda, platform="cuda")
+        mlir.register_lowering(self, functools.partial(self._lower, False))
+        mlir.register_lowering(self, functools.partial(self._lower, True), platform="cuda")
 
     def __call__(self, operands: Arrays, results: Iterable[str], config: Config) -> Arrays:
         names = tuple(results)
@@ -119,33 +121,48 @@ class Op(core.Primitive):
         )
         return pick(results, outputs), pick(results, out_axes)
 
-    def _off_cuda(self, *args: Any, operands: Names, results: Names, config: Config) -> list[Any]:
+    def _lower(
+        self,
+        on_cuda: bool,
+        context: mlir.LoweringRuleContext,
+        *args: Any,
+        operands: Names,
+        results: Names,
+        config: Config,
+    ) -> Any:
+        for_export = context.module_context.lowering_parameters.for_export
+        compute = self._for_cuda(config, for_export) if on_cuda else self._off_cuda
+        # Other back ends are partitioned alike, which lets a CPU test it.
+        rule = self.partitioning if self.kernel_for(config) else None
+        spread = partition.with_devices(context) if rule else None
+
+        def run(*args: Any) -> list[Any]:
+            given = named(operands, args)
+            if rule and spread:
+                wanted = named(results, context.avals_out)
+                return partition.partitioned(compute, rule, spread, given, wanted, config)
+            return pick(results, compute(given, results, config))
+
+        return mlir.lower_fun(run, multiple_results=True)(spread or context, *args)
+
+    def _for_cuda(self, config: Config, for_export: bool) -> Compute:
+        if not (kernel := self.kernel_for(config)):
+            return self.reference
+        loader.extension(config.op)
+        return (kernel.run_for_export if for_export else None) or kernel.run
+
+    def _off_cuda(self, operands: Arrays, results: Names, config: Config) -> Arrays:
         if config.implementation in ("cuda", "portable"):
             raise ValueError(
                 f"{config.op}: implementation={config.implementation!r} needs an NVIDIA GPU, and "
                 "this program is for another back end. Leave it as None to use the reference there."
             )
-        given = named(operands, args)
         unused = {
             name: jnp.zeros(s.shape, s.dtype)
-            for name, s in self.residuals(given, config).items()
+            for name, s in self.residuals(operands, config).items()
             if name in results
         }
-        return pick(results, self.reference(given, results, config) | unused)
-
-    def _lower_for_cuda(self, context: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        for_export = context.module_context.lowering_parameters.for_export
-        lower = mlir.lower_fun(functools.partial(self._on_cuda, for_export), multiple_results=True)
-        return lower(context, *args, **params)
-
-    def _on_cuda(
-        self, for_export: bool, *args: Any, operands: Names, results: Names, config: Config
-    ) -> list[Any]:
-        compute = self.reference
-        if kernel := self.kernel_for(config):
-            loader.extension(config.op)
-            compute = (kernel.run_for_export if for_export else None) or kernel.run
-        return pick(results, compute(named(operands, args), results, config))
+        return self.reference(operands, results, config) | unused
 
 
 def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

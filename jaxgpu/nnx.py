@@ -1,0 +1,191 @@
+"""Recurrent layers for Flax NNX."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, ParamSpec, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("jaxgpu.nnx needs Flax: pip install flax") from error
+
+from jaxgpu._checks import Implementation
+from jaxgpu._drop_in import with_precision as pure
+from jaxgpu._precision import PrecisionLike
+from jaxgpu._rnn import stack
+from jaxgpu._rnn.api import Activation
+from jaxgpu._rnn.weights import Layers, RNNWeights
+
+__all__ = ["GRU", "LSTM", "Elman", "with_precision"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Recurrent(nnx.Module):
+    cell: ClassVar[str]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        proj_size: int | None = None,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        op = type(self).__name__
+        sizes = stack.Sizes(
+            self.cell, in_features, hidden_features, num_layers, bidirectional, use_bias, proj_size
+        )
+        arrays = stack.by_name(sizes.init(op, rngs.params(), param_dtype))
+        for name, array in arrays.items():
+            setattr(self, name, nnx.Param(array))
+        self.names = tuple(arrays)
+        rate = stack.dropout_rate(op, dropout)
+        self.dropout = nnx.Dropout(rate, rngs=rngs if rate else None)
+        self.time_major, self.dtype = time_major, dtype
+        self.precision, self.implementation = precision, implementation
+
+    @classmethod
+    def from_weights(cls, weights: Layers | RNNWeights, **options: Any) -> Self:
+        """A layer with these weights, which give its sizes. The options are the constructor's."""
+        op = f"{cls.__name__}.from_weights"
+        layers, sizes = stack.checked(op, weights, cls.cell)
+        if options.get("dropout") and "rngs" not in options:
+            raise ValueError(f"{op}: dropout needs rngs=nnx.Rngs(seed).")
+        options.setdefault("rngs", nnx.Rngs(0))
+        module = cls(sizes.input_size, sizes.hidden_size, **stack.with_sizes(op, sizes, options))
+        for name, array in stack.by_name(layers).items():
+            setattr(module, name, nnx.Param(array.astype(options.get("param_dtype", array.dtype))))
+        return module
+
+    @property
+    def weights(self) -> Layers:
+        return stack.from_names({name: getattr(self, name)[...] for name in self.names})
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: Any = None,
+        *,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reset_state: Any = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """Returns the last layer's `y`, and every layer's final state.
+
+        The arguments are those of `jaxgpu.lstm`, but each state array is
+        [num_layers * directions, *batch, H]. The last two are those of `nnx.Dropout`.
+        """
+        return stack.run(
+            type(self).__name__,
+            self.cell,
+            self.weights,
+            x,
+            state,
+            between=lambda y: self.dropout(y, deterministic=deterministic, rngs=rngs),
+            dtype=self.dtype,
+            lengths=lengths,
+            resets=resets,
+            reset_state=reset_state,
+            time_major=self.time_major,
+            precision=self.precision,
+            implementation=self.implementation,
+            **self._cell_options(),
+        )
+
+    def _cell_options(self) -> dict[str, Any]:
+        return {}
+
+
+class LSTM(_Recurrent):
+    """A stack of LSTM layers, like PyTorch's. Its state is an `LSTMState(h, c)`.
+
+    >>> layer = LSTM(16, 64, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+    >>> y, (h, c) = layer(jnp.ones((8, 100, 16)))
+    >>> y.shape, h.shape
+    ((8, 100, 128), (4, 8, 64))
+
+    Args:
+        dropout: The rate between layers, so none follows the last. `eval()` turns it off.
+        dtype: What `x` is cast to, and so the layer computes in. None leaves it as it is.
+        proj_size, cell_clip, time_major, precision, implementation: As for `RNNWeights.init` and
+            `jaxgpu.lstm`.
+    """
+
+    cell = "lstm"
+
+    def __init__(self, *args: int, cell_clip: float | None = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.cell_clip = cell_clip
+
+    def _cell_options(self) -> dict[str, Any]:
+        return {"cell_clip": self.cell_clip}
+
+
+class GRU(_Recurrent):
+    """A stack of GRU layers. It is made and called like `LSTM`, but its state is `h` alone."""
+
+    cell = "gru"
+
+
+class Elman(_Recurrent):
+    """A stack of Elman layers: like `GRU`, with an `activation` of "tanh" or "relu"."""
+
+    cell = "elman"
+
+    def __init__(self, *args: int, activation: Activation = "tanh", **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.activation = activation
+
+    def _cell_options(self) -> dict[str, Any]:
+        return {"activation": self.activation}
+
+
+def with_precision(fn: Callable[P, R], precision: PrecisionLike = "highest") -> Callable[P, R]:
+    """`jaxgpu.with_precision` for modules that update themselves, as Dropout and BatchNorm do.
+
+    NNX forbids that under a transformation other than its own. Here `fn` may be such a module or
+    its method, and so may an argument; their variables are brought up to date afterwards. A module
+    that `fn` only closes over cannot be.
+    """
+    pure.with_precision(fn, precision)  # For its checks.
+    if inspect.ismethod(fn):
+        return functools.partial(with_precision(fn.__func__, precision), fn.__self__)
+
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        def is_node(value: object) -> bool:
+            return isinstance(value, nnx.Pytree | nnx.Variable)
+
+        leaves, tree = jax.tree.flatten((fn, args, kwargs), is_node)
+        nodes = {i: leaf for i, leaf in enumerate(leaves) if is_node(leaf)}
+        graph, before = nnx.split(nodes)
+
+        def on_copies() -> tuple[R, Any]:
+            copies = nnx.merge(graph, before, copy=True)
+            own_fn, own_args, own_kwargs = jax.tree.unflatten(
+                tree, (dict(enumerate(leaves)) | copies).values()
+            )
+            return own_fn(*own_args, **own_kwargs), nnx.state(copies)
+
+        result, after = pure.with_precision(on_copies, precision)()
+        nnx.update(nodes, after)
+        return result
+
+    return wrapped

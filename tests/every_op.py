@@ -1,0 +1,183 @@
+"""Every op as a function of an input and weights, beside the same function in NumPy.
+
+Derivatives of the NumPy function are central differences in float64, so they owe JAX nothing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness
+import jaxgpu
+import oracle
+from jaxgpu.ffi import conv, gemm, rnn, tokens
+from rnn_problem import GATES, LAYERS, STEPS
+
+ROWS = 4  # The first axis of every input.
+TOLERANCE = 2e-5
+LENGTHS = np.int32([3, 0, 1, 2])
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    fn: Callable
+    by_numpy: Callable
+    shapes: tuple  # Of x, and of the weights.
+    targets: tuple[str, str]  # Of the forward pass, and of the backward one.
+    rows_are_apart: bool = True
+
+    def draw(self, seed, *leading):
+        rng = np.random.default_rng(seed)
+        return jax.tree.map(
+            lambda s: rng.uniform(-0.7, 0.7, (*leading, *s.shape)).astype(np.float32), self.shapes
+        )
+
+    def value(self, *args):
+        return self.by_numpy(*jax.tree.map(harness.wide, args))
+
+    def weighting(self, shape):
+        return np.cos(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
+
+    def loss(self, x, w):
+        """The square gives even a linear op a second derivative."""
+        y = self.fn(x, w)
+        return (self.weighting(y.shape) * (y + 0.5) ** 2).sum()
+
+    def gradient(self, *args):
+        args = jax.tree.map(harness.wide, args)
+
+        def loss():
+            y = self.by_numpy(*args)
+            return (self.weighting(y.shape) * (y + 0.5) ** 2).sum()
+
+        def slope(array, index):
+            middle, values = array[index], []
+            for array[index] in middle + 1e-5, middle - 1e-5:
+                values.append(loss())
+            array[index] = middle
+            return (values[0] - values[1]) / 2e-5
+
+        return jax.tree.map(
+            lambda a: np.reshape([slope(a, i) for i in np.ndindex(a.shape)], a.shape), args
+        )
+
+
+def along(fn, args, direction, step):
+    """The derivative of a float64 function in one direction."""
+    ahead, behind = (
+        fn(*jax.tree.map(lambda a, v, s=s: harness.wide(a) + s * harness.wide(v), args, direction))
+        for s in (step, -step)
+    )
+    return jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+
+
+@functools.cache
+def gradient(name):
+    return OPS[name].gradient(*OPS[name].draw(0))
+
+
+def like(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def recurrent(cell, step=False, projection=None):
+    hidden, outputs, columns = 3, projection or 3, 3 * GATES[cell]
+    w_hr = projection and like(hidden, outputs)
+    weights = jaxgpu.RNNWeights(like(2, columns), like(outputs, columns), like(columns), None, w_hr)
+    state = [np.full(n, 0.25, np.float32) for n in (outputs, hidden)[: 1 + (cell == "lstm")]]
+
+    def fn(x, w):
+        start = tuple(state) if cell == "lstm" else state[0]
+        return (STEPS if step else LAYERS)[cell](x, w, start, precision="highest")[0]
+
+    def by_numpy(x, w):
+        named = {name: a for name, a in w._asdict().items() if a is not None}
+        rows = [oracle.run_segment(cell, np.atleast_2d(r), named, state, np.inf)[0] for r in x]
+        return np.reshape(rows, (*x.shape[:-1], outputs))
+
+    x = like(ROWS, 2) if step else like(ROWS, 3, 2)
+    return Op(fn, by_numpy, (x, weights), (rnn.FORWARD, rnn.BACKWARD))
+
+
+def product(fn):
+    return Op(fn, np.matmul, (like(ROWS, 2, 48), like(48, 8)), (gemm.MATMUL,) * 2)
+
+
+def convolution(fn):
+    def by_numpy(x, w):
+        patches = np.lib.stride_tricks.sliding_window_view(x, w.shape[:2], (1, 2))
+        return np.einsum("nyxcij,ijco->nyxo", patches[:, ::2], w)
+
+    return Op(fn, by_numpy, (like(ROWS, 4, 3, 4), like(2, 2, 4, 4)), (conv.CONV2D,) * 2)
+
+
+def copy(fn, by_numpy, x, target, **options):
+    """A copy has no weights, so its input is scaled by one."""
+    scaled = (lambda x, w, f=f: f(x * w) for f in (fn, by_numpy))
+    return Op(*scaled, (x, like()), (target,) * 2, **options)
+
+
+def layer_norm(x, w):
+    token = x[:, -1] - x[:, -1].mean(-1, keepdims=True)
+    return token / np.sqrt(token.var(-1, keepdims=True) + 1e-6) * w[0] + w[1]
+
+
+def restored(packed):
+    x = np.zeros((ROWS, 3, 5))
+    x[np.arange(3) < LENGTHS[:, None]] = np.concatenate([packed, np.zeros((2, 5))])
+    return x
+
+
+OPS = {
+    "lstm": recurrent("lstm"),
+    "projected_lstm": recurrent("lstm", projection=2),
+    "gru": recurrent("gru"),
+    "elman": recurrent("tanh"),
+    "lstm_step": recurrent("lstm", step=True),
+    "gru_step": recurrent("gru", step=True),
+    "elman_step": recurrent("tanh", step=True),
+    "matmul": product(jaxgpu.matmul),
+    "prepare": product(lambda x, w: jaxgpu.matmul(x, jaxgpu.prepare(w))),
+    "dot_general": product(lambda x, w: jaxgpu.dot_general(x, w.T, (((2,), (1,)), ((), ())))),
+    "einsum": product(functools.partial(jaxgpu.einsum, "bsk,kn->bsn")),
+    "with_precision": product(jaxgpu.with_precision(jnp.matmul)),
+    "conv2d": convolution(functools.partial(jaxgpu.conv2d, strides=(2, 1), padding="VALID")),
+    "conv_general_dilated": convolution(
+        functools.partial(
+            jaxgpu.conv_general_dilated,
+            window_strides=(2, 1),
+            padding="VALID",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
+    ),
+    "slice_tokens": copy(
+        functools.partial(jaxgpu.slice_tokens, index=slice(1, None)),
+        lambda x: x[:, 1:],
+        like(ROWS, 3, 5),
+        tokens.SLICE,
+    ),
+    "slice_layer_norm": Op(
+        lambda x, w: jaxgpu.slice_layer_norm(x, *w, -1),
+        layer_norm,
+        (like(ROWS, 3, 5), (like(5), like(5))),
+        (tokens.LAYER_NORM_FORWARD, tokens.LAYER_NORM_BACKWARD),
+    ),
+    "remove_padding": copy(
+        lambda x: jaxgpu.remove_padding(x, LENGTHS, ROWS),
+        lambda x: x[np.arange(3) < LENGTHS[:, None]][:ROWS],
+        like(ROWS, 3, 5),
+        tokens.PADDING,
+        rows_are_apart=False,
+    ),
+    "restore_padding": copy(
+        lambda packed: jaxgpu.restore_padding(packed, LENGTHS, 3),
+        restored,
+        like(ROWS, 5),
+        tokens.PADDING,
+        rows_are_apart=False,
+    ),
+}
