@@ -50,9 +50,13 @@ def static_hint(value: object) -> str:
     return " It shapes the program, so under jit it must be static." if traced else ""
 
 
+def known_implementation(op: str, value: Implementation) -> None:
+    one_of(op, "implementation", value, (None, "cuda", "portable", "jax"))
+
+
 def implementation(op: str, value: Implementation, dtype: np.dtype[Any]) -> Implementation:
     """The implementation to use: float64 has only the reference."""
-    one_of(op, "implementation", value, (None, "cuda", "portable", "jax"))
+    known_implementation(op, value)
     if dtype != np.float64:
         return value
     if value in ("cuda", "portable"):

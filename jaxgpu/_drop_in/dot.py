@@ -56,7 +56,7 @@ def einsum(
     (2, 5, 7)
     """
     mode = _precision.resolve("einsum", precision, default="highest")
-    _checks.implementation("einsum", implementation, np.dtype(np.float32))
+    _checks.known_implementation("einsum", implementation)
     try:
         return jnp.einsum(
             subscripts,

@@ -53,7 +53,7 @@ def result_type(op: str, by_lax: Callable[..., jax.Array], *args: jax.Array) -> 
 
 def is_needed(op: str, implementation: _checks.Implementation, forms: dict[str, bool]) -> bool:
     """Whether lax must take the call. That is an error if it asked for the kernels by name."""
-    _checks.one_of(op, "implementation", implementation, (None, "cuda", "portable", "jax"))
+    _checks.known_implementation(op, implementation)
     form = next((form for form in forms if forms[form]), None)
     if form and implementation in ("cuda", "portable"):
         raise ValueError(
