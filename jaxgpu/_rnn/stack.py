@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxgpu import _checks
 from jaxgpu._rnn import api
-from jaxgpu._rnn.weights import GATES_BY_FUNCTION, Layer, Layers, LSTMState, RNNWeights
+from jaxgpu._rnn.weights import GATES_BY_FUNCTION, Layer, Layers, LSTMState, RNNWeights, draw
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"lstm": api.lstm, "gru": api.gru, "elman": api.elman}
 
@@ -28,14 +28,10 @@ class Sizes(NamedTuple):
     def init(self, op: str, key: jax.Array, dtype: DTypeLike) -> Layers:
         count = _checks.size(op, "num_layers", self.num_layers, least=1)
         ways = 1 + _checks.flag(op, "bidirectional", self.bidirectional)
+        shared = self.hidden_size, self.proj_size, self.bias, dtype
         inputs, layers = self.input_size, []
         for keys in jax.random.split(key, (count, ways)):
-            try:
-                options: Any = {"proj_size": self.proj_size, "bias": self.bias, "dtype": dtype}
-                cell: Any = self.cell
-                own = [RNNWeights.init(k, cell, inputs, self.hidden_size, **options) for k in keys]
-            except (TypeError, ValueError) as error:
-                raise type(error)(str(error).replace("RNNWeights.init", op)) from None
+            own = [RNNWeights(**draw(op, k, self.cell, inputs, *shared)) for k in keys]
             layers.append(as_layer(own))
             inputs = ways * own[0].w_hh.shape[0]
         return Layers(layers)
@@ -100,7 +96,8 @@ def checked(op: str, weights: Any, cell: str | None = None) -> tuple[Layers, Siz
     for name, like in wanted.items():
         if name not in given and not name.startswith("b_"):
             raise ValueError(f"{op}: every layer must be like the first, but {name} is missing.")
-        given.setdefault(name, jnp.zeros(like.shape, given["w_hh_l0"].dtype))
+        if name not in given:
+            given[name] = jnp.zeros(like.shape, given["w_hh_l0"].dtype)
         _checks.shape(op, name, given[name], "what the first layer implies", like.shape)
     return from_names(given), sizes
 

@@ -57,28 +57,7 @@ class RNNWeights(NamedTuple):
     ) -> RNNWeights:
         """Random weights, uniform on ±1/sqrt(hidden_size) as in PyTorch."""
         op = "RNNWeights.init"
-        gates = GATES_BY_FUNCTION[_checks.one_of(op, "cell", cell, list(GATES_BY_FUNCTION))]
-        inputs = _checks.size(op, "input_size", input_size, least=0)
-        hidden = outputs = _checks.size(op, "hidden_size", hidden_size, least=1)
-        dtype = _checks.requested_dtype(op, "dtype", dtype)
-        if not isinstance(key, jax.Array | np.ndarray):
-            raise TypeError(f"{op}: key must be a key from jax.random.key(seed), got {key!r}.")
-        if proj_size is not None:
-            if cell != "lstm":
-                raise ValueError(f"{op}: proj_size is for cell='lstm' only, got cell={cell!r}.")
-            outputs = _checks.size(op, "proj_size", proj_size, least=1)
-
-        shapes: dict[str, tuple[int, ...]] = {
-            "w_ih": (inputs, gates * hidden),
-            "w_hh": (outputs, gates * hidden),
-        }
-        if _checks.flag(op, "bias", bias):
-            shapes["b_ih"] = shapes["b_hh"] = (gates * hidden,)
-        if proj_size is not None:
-            shapes["w_hr"] = (hidden, outputs)
-
-        keys = dict(zip(cls._fields, jax.random.split(key, len(cls._fields)), strict=True))
-        return cls(**{name: uniform(keys[name], s, dtype, hidden) for name, s in shapes.items()})
+        return cls(**draw(op, key, cell, input_size, hidden_size, proj_size, bias, dtype))
 
     def zero_state(
         self, batch_shape: int | Sequence[int] = (), *, dtype: DTypeLike | None = None
@@ -142,6 +121,42 @@ class Layers(tuple[Layer, ...]):
     @classmethod
     def tree_unflatten(cls, _: None, layers: Sequence[Layer]) -> Layers:
         return cls(layers)
+
+
+def draw(
+    op: str,
+    key: jax.Array,
+    cell: str,
+    input_size: int,
+    hidden_size: int,
+    proj_size: int | None,
+    bias: bool,
+    dtype: DTypeLike,
+) -> dict[str, jax.Array]:
+    """The fields of `RNNWeights.init`, on behalf of the public function `op`."""
+    gates = GATES_BY_FUNCTION[_checks.one_of(op, "cell", cell, list(GATES_BY_FUNCTION))]
+    inputs = _checks.size(op, "input_size", input_size, least=0)
+    hidden = outputs = _checks.size(op, "hidden_size", hidden_size, least=1)
+    dtype = _checks.requested_dtype(op, "dtype", dtype)
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"{op}: key must be a key from jax.random.key(seed), got {key!r}.")
+    if proj_size is not None:
+        if cell != "lstm":
+            raise ValueError(f"{op}: proj_size is for cell='lstm' only, got cell={cell!r}.")
+        outputs = _checks.size(op, "proj_size", proj_size, least=1)
+
+    shapes: dict[str, tuple[int, ...]] = {
+        "w_ih": (inputs, gates * hidden),
+        "w_hh": (outputs, gates * hidden),
+    }
+    if _checks.flag(op, "bias", bias):
+        shapes["b_ih"] = shapes["b_hh"] = (gates * hidden,)
+    if proj_size is not None:
+        shapes["w_hr"] = (hidden, outputs)
+
+    fields = RNNWeights._fields
+    keys = dict(zip(fields, jax.random.split(key, len(fields)), strict=True))
+    return {name: uniform(keys[name], s, dtype, hidden) for name, s in shapes.items()}
 
 
 def uniform(key: jax.Array, shape: Sequence[int], dtype: DTypeLike, hidden: int) -> jax.Array:

@@ -37,8 +37,8 @@ def to_flat(weights: Layers | RNNWeights) -> jax.Array:
     arrays = stack.by_name(layers)
     dtype = jnp.result_type(*arrays.values())
     wanted = _in_order(sizes._replace(bias=True).shapes("to_flat", dtype))
-    parts = (arrays.get(name, jnp.zeros(like.shape, dtype)) for name, like in wanted.items())
-    return jnp.concatenate([part.T.ravel() for part in parts], dtype=dtype)
+    arrays |= {name: jnp.zeros(wanted[name].shape, dtype) for name in wanted.keys() - arrays.keys()}
+    return jnp.concatenate([arrays[name].T.ravel() for name in wanted], dtype=dtype)
 
 
 def unflatten(op: str, vector: ArrayLike, sizes: stack.Sizes) -> Layers:
