@@ -39,6 +39,15 @@ target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
+# These use nothing newer than sm_80, so one PTX serves it and sm_90 too. Making PTX is two thirds of
+# the compiler's work. They come first because the slowest file is among them.
+add_library(plain OBJECT
+  cc/rnn/tiny.cu cc/rnn/stepwise_fma.cu cc/common/device.cu cc/gemm/fma.cu cc/gemm/sum_of_splits.cu
+  cc/tokens/gather.cu cc/tokens/layer_norm_backward.cu cc/tokens/layer_norm_forward.cu)
+set_target_properties(plain PROPERTIES CUDA_ARCHITECTURES 75-real)
+target_compile_options(plain PRIVATE "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+target_link_libraries(plain PUBLIC settings)
+
 add_library(hopper OBJECT
   cc/gemm/sm90_wgmma.cu cc/gemm/sm90_wgmma_gather.cu
   cc/rnn/sm90_resident_forward.cu cc/rnn/sm90_resident_backward.cu cc/rnn/sm90_wide.cu
@@ -51,14 +60,12 @@ add_library(ampere OBJECT
 set_target_properties(ampere PROPERTIES CUDA_ARCHITECTURES "80-real;90")
 target_link_libraries(ampere PUBLIC settings)
 
+# Each architecture rounds to TF32 in its own way, so these share no PTX.
 add_library(kernels STATIC
-  cc/common/device.cu
-  cc/gemm/fma.cu cc/gemm/pack.cu cc/gemm/pack_images.cu cc/gemm/pipeline.cc cc/gemm/planner.cc
-  cc/gemm/repair.cu cc/gemm/sum_of_splits.cu
-  cc/rnn/planner.cc cc/rnn/stepwise_fma.cu cc/rnn/tiny.cu
-  cc/tokens/gather.cu cc/tokens/layer_norm_backward.cu cc/tokens/layer_norm_forward.cu)
+  cc/gemm/pack.cu cc/gemm/pack_images.cu cc/gemm/repair.cu
+  cc/gemm/pipeline.cc cc/gemm/planner.cc cc/rnn/planner.cc)
 set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "75-real;80-real;90")
-target_link_libraries(kernels PUBLIC ampere hopper)
+target_link_libraries(kernels PUBLIC plain ampere hopper)
 
 ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
 find_package(nanobind CONFIG REQUIRED)
@@ -69,6 +76,11 @@ ask_python(jaxlib_version "from importlib.metadata import version; print(version
 nanobind_add_module(_jaxgpu_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
                     cc/module.cc cc/common/call.cc cc/gemm/handler.cc cc/rnn/handler.cc
                     cc/conv/handler.cc cc/gemm/arguments.cc cc/tokens/handler.cc)
+# Reading the headers is most of the work on these small files.
+set_target_properties(_jaxgpu_cuda PROPERTIES UNITY_BUILD ON)
+get_target_property(nanobind_library _jaxgpu_cuda LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_jaxgpu_cuda SYSTEM PRIVATE "${xla_headers}")
 target_compile_definitions(_jaxgpu_cuda PRIVATE JAXGPU_JAXLIB_VERSION="${jaxlib_version}")
 target_link_libraries(_jaxgpu_cuda PRIVATE kernels)

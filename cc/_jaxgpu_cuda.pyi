@@ -88,6 +88,7 @@ def plan_rnn(
     portable: bool,
     tensor_cores: bool,
     split: bool,
+    has_ring: bool,
     may_stream: bool,
 ) -> RnnPlan: ...
 

@@ -83,7 +83,7 @@ void bind_rnn_planner(nb::module_& module) {
       "plan_rnn",
       [](const Device& device, std::string_view cell, int itemsize, int layers, int steps,
          int batch, int hidden, bool backward, bool portable, bool tensor_cores, bool split,
-         bool may_stream) {
+         bool has_ring, bool may_stream) {
         const auto kind = parse_cell(cell);
         if (!kind) throw std::invalid_argument(concat("unknown cell ", cell));
         const DType type = itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
@@ -91,10 +91,11 @@ void bind_rnn_planner(nb::module_& module) {
         const Problem problem = {*kind,  type,  layers, 1,     steps,   batch,
                                  hidden, pitch, true,   false, INFINITY};
         return plan(problem, backward ? Pass::kBackward : Pass::kForward,
-                    {portable, arithmetic(tensor_cores, split), true, may_stream}, device);
+                    {portable, arithmetic(tensor_cores, split), has_ring, may_stream}, device);
       },
       "device"_a, nb::kw_only(), "cell"_a, "itemsize"_a, "layers"_a, "steps"_a, "batch"_a,
-      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a, "split"_a, "may_stream"_a);
+      "hidden"_a, "backward"_a, "portable"_a, "tensor_cores"_a, "split"_a, "has_ring"_a,
+      "may_stream"_a);
 }
 
 void bind_gemm_planner(nb::module_& module) {

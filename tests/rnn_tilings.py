@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -9,13 +10,20 @@ from jaxgpu.ffi.rnn import Recurrence
 from rnn_problem import DTYPES, EVERYTHING, GATES, Problem
 
 RESIDENT = tuple(range(13))
+RESIDENT_WITH_SPLIT = (0, 1, 3, 5, 6, 7, 9, 10, 11)
 STEPWISE_ROWS = (16, 32, 64, 128)
 
 CELLS = ("lstm", "gru", "tanh")
 BATCHES = (3, 13, 29, 61, 127, 253, 509, 1021, 2039, 4093, 8191)
 WIDTHS = (27, 61, 123, 250, 379, 509)
+GROUPS = (1, 9, 14, 31, 51)
 STREAMED_BATCHES = (29, 61, 127, 253, 509, 1021)
 STREAMED_WIDTHS = (531, 763, 1099, 1531, 2203)
+
+
+class Case(NamedTuple):
+    problem: Problem
+    groups: int = 1  # Sets of weights under vmap. Some tilings are chosen only for many.
 
 
 def resident(device, tiling, split=False):
@@ -55,30 +63,30 @@ def streaming(device):
 
 
 def _for_each_pass(device, is_wanted, turn, steps, split, portable):
-    """A problem whose forward pass has such a plan, and one whose backward pass has."""
+    """A case whose forward pass has such a plan, and one whose backward pass has."""
     kinds = list(itertools.product(CELLS, ["float32"] if split else DTYPES))
     sizes = sorted(itertools.product(BATCHES, WIDTHS), key=lambda size: size[0] * size[1])
     make = functools.partial(Problem, precision="highest" if split else None, pair=True)
     found = []
     for backward in False, True:
         first = (4 * turn + 5 * backward) % len(kinds)  # So that cells and dtypes take turns.
-        for (cell, dtype), (batch, hidden) in itertools.product(
-            kinds[first:] + kinds[:first], sizes
+        for groups, length, (cell, dtype), (batch, hidden) in itertools.product(
+            GROUPS, (steps, 3), kinds[first:] + kinds[:first], sizes
         ):
-            problem = make(cell, dtype, steps, batch, 16, hidden, **EVERYTHING)
-            plan = recurrence(problem, portable).plan(device, backward=backward)
-            if batch * hidden <= 2**20 and is_wanted(plan):
-                found.append(problem)
+            problem = make(cell, dtype, length, batch, 16, hidden, **EVERYTHING)
+            plan = recurrence(problem, portable, groups).plan(device, backward=backward)
+            if groups * batch * hidden <= 2**20 and is_wanted(plan):
+                found.append(Case(problem, groups))
                 break
     return found
 
 
-def recurrence(problem, portable):
+def recurrence(problem, portable, groups=1):
     tokens = (problem.steps, problem.batch)[:: 1 if problem.time_major else -1]
     return Recurrence(
         problem.cell,
         jnp.dtype(problem.dtype),
-        (1, *tokens),
+        (groups, *tokens),
         directions=1 + problem.pair,
         hidden=problem.hidden,
         time_major=problem.time_major,

@@ -35,13 +35,13 @@ def draw(shape, dtype):
     return rng.uniform(-0.1, 0.1, shape).astype(dtype)
 
 
-def run_recurrence(problem, portable=False):
+def run_recurrence(problem, groups, portable):
     if problem.batch > 500:  # Racecheck is slow. The third step is the first to reuse a stage.
         problem = problem.but(steps=3)
     dtype, batch, steps = jnp.dtype(problem.dtype), problem.batch, problem.steps
     time_major = problem.time_major or problem.hidden % 2 == 0
-    rnn = rnn_tilings.recurrence(problem.but(time_major=time_major), portable)
-    tokens, layers = rnn.tokens, (1, rnn.directions)
+    rnn = rnn_tilings.recurrence(problem.but(time_major=time_major), portable, groups)
+    tokens, layers = rnn.tokens, (groups, rnn.directions)
     gates, pitch, parts = GATES[rnn.cell], rnn.pitch, "hc" if rnn.cell == "lstm" else "h"
 
     def states(*stems):
@@ -49,7 +49,7 @@ def run_recurrence(problem, portable=False):
 
     shared = {
         "w_hh": draw((*layers, pitch, gates, pitch), dtype),
-        "lengths": rng.integers(-1, steps + 3, (1, batch), np.int32),
+        "lengths": rng.integers(-1, steps + 3, (groups, batch), np.int32),
         "resets": rng.random(tokens) < 0.2,
     }
     inputs = {
@@ -70,14 +70,17 @@ def recurrence_jobs():
     """Every tiling, in each arithmetic, then the kernels that have few."""
     device, jobs = loader.query(jax.devices()[0]), []
 
+    def add_cases(cases, portable):
+        jobs.extend(functools.partial(run_recurrence, *case, portable) for case in cases)
+
     def add(problems, portable):
-        jobs.extend(functools.partial(run_recurrence, problem, portable) for problem in problems)
+        add_cases(map(rnn_tilings.Case, problems), portable)
 
     for split in False, True:
         for tiling in rnn_tilings.RESIDENT:
-            add(rnn_tilings.resident(device, tiling, split), portable=False)
+            add_cases(rnn_tilings.resident(device, tiling, split), portable=False)
         for rows in rnn_tilings.STEPWISE_ROWS:
-            add(rnn_tilings.stepwise(device, rows, split), portable=True)
+            add_cases(rnn_tilings.stepwise(device, rows, split), portable=True)
     kinds = ("lstm", "float16", 7), ("gru", "float32", 20), ("relu", "bfloat16", 32)
     pair = functools.partial(Problem, pair=True)
     add([pair(cell, dtype, 9, 5, 1, hidden) for cell, dtype, hidden in kinds], portable=True)

@@ -1,6 +1,7 @@
 """What only a GPU can show: each tiling, repeatable bits, CUDA graphs and 64-bit offsets."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ import harness
 import jaxgpu
 import rnn_problem
 import rnn_tilings
+from jaxgpu._rnn import cuda
 from jaxgpu.ffi import loader
+from jaxgpu.ffi.rnn import Recurrence
 from rnn_problem import DTYPES, EVERYTHING, Problem
 
 
@@ -19,6 +22,18 @@ class TestCase(rnn_problem.TestCase):
     def assert_both_passes_take(self, kernel, train, *args):
         lines = jaxgpu.explain(train, *args)
         self.assertEqual([f": {kernel}" in line for line in lines], [True, True], lines)
+
+    def check_cases(self, cases):
+        if not cases:
+            self.skipTest("the planner picks this tiling for none of the sizes tried")
+        for problem, groups in cases:
+            if groups == 1:
+                self.check(problem)
+                continue
+            members = [problem.but(seed=seed) for seed in range(3)]
+            parts = [(member.data, member.expected()) for member in members]
+            data, expected = jax.tree.map(lambda *a: np.stack(a), *(parts * groups)[:groups])
+            self.check(problem, jax.jit(jax.vmap(problem.train))(*data), expected)
 
 
 @harness.needs_hopper
@@ -28,11 +43,7 @@ class ResidentTest(TestCase):
     @parameterized.parameters(*rnn_tilings.RESIDENT)
     def test_tiling(self, tiling):
         find = functools.partial(rnn_tilings.resident, loader.query(jax.devices()[0]), tiling)
-        problems = find(split=False) + find(split=True)
-        if not problems:
-            self.skipTest("the planner picks this tiling for none of the sizes tried")
-        for problem in problems:
-            self.check(problem)
+        self.check_cases(find(split=False) + find(split=True))
 
     @parameterized.product(
         kind=({"dtype": "float16"}, {}, {"precision": "highest"}), cell=("lstm", "gru", "relu")
@@ -163,11 +174,20 @@ class PortableTest(TestCase):
 
     @parameterized.product(rows=rnn_tilings.STEPWISE_ROWS, split=(False, True))
     def test_stepwise_tile(self, rows, split):
-        problems = rnn_tilings.stepwise(loader.query(jax.devices()[0]), rows, split)
-        if not problems:
-            self.skipTest("the planner picks this tile for none of the sizes tried")
-        for problem in problems:
-            self.check(problem)
+        self.check_cases(rnn_tilings.stepwise(loader.query(jax.devices()[0]), rows, split))
+
+    @parameterized.product(cell=("lstm", "gru", "tanh"), dtype=("float16", "bfloat16"))
+    def test_16_bits_by_fma_as_on_sm_75(self, cell, dtype):
+        problem = Problem(cell, dtype, 7, 21, 9, 75, pair=True, **EVERYTHING)
+        train = functools.partial(problem.train, implementation="portable")
+        self.addCleanup(jax.clear_caches)
+
+        def without_tensor_cores(**fields):
+            return Recurrence(**fields | {"tensor_cores": False})
+
+        with mock.patch.object(cuda, "Recurrence", without_tensor_cores):
+            self.assert_both_passes_take("stepwise kernel, by FMA", train, *problem.data)
+            self.check(problem, jax.jit(train)(*problem.data))
 
     @parameterized.parameters(("lstm", "float16", None), ("gru", "float32", "highest"))
     def test_wider_than_any_chip_holds(self, cell, dtype, precision):

@@ -1,6 +1,7 @@
 """The choice of a recurrent kernel, for devices that need not be present."""
 
 import functools
+import itertools
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -19,7 +20,8 @@ class PlannerTest(harness.TestCase):
         extension = loader.extension()
         problem = {"cell": "lstm", "itemsize": 2, "layers": 1, "steps": 100, "batch": 32}
         problem |= {"hidden": 256, "backward": False}
-        problem |= {"portable": False, "tensor_cores": True, "split": False, "may_stream": False}
+        problem |= {"portable": False, "tensor_cores": True, "split": False}
+        problem |= {"has_ring": True, "may_stream": False}
         return extension.plan_rnn(extension.Device(*device), **problem | changes)
 
     @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
@@ -50,13 +52,15 @@ class PlannerTest(harness.TestCase):
         self.assertEqual((plan.kernel, plan.tensor_cores), ("stepwise", tensor_cores))
         self.assertEqual(self.plan(device, hidden=32).kernel, "tiny")
 
-    def test_every_compiled_tiling_is_used(self):
+    def test_the_gpu_tests_reach_every_compiled_tiling_in_both_passes(self):
         device = loader.extension().Device(*harness.H100)
         self.assertLen(rnn_tilings.RESIDENT, loader.extension().RNN_TILINGS)
         for tiling in rnn_tilings.RESIDENT:
-            self.assertNotEmpty(rnn_tilings.resident(device, tiling), tiling)
-        for rows in rnn_tilings.STEPWISE_ROWS:
-            self.assertNotEmpty(rnn_tilings.stepwise(device, rows), rows)
+            self.assertLen(rnn_tilings.resident(device, tiling), 2, tiling)
+            passes = 2 if tiling in rnn_tilings.RESIDENT_WITH_SPLIT else 0
+            self.assertLen(rnn_tilings.resident(device, tiling, split=True), passes, tiling)
+        for rows, split in itertools.product(rnn_tilings.STEPWISE_ROWS, (False, True)):
+            self.assertLen(rnn_tilings.stepwise(device, rows, split), 2, rows)
 
     @parameterized.product(cell=CELLS, itemsize=(2, 4), backward=(False, True))
     def test_a_step_that_is_a_large_product_streams(self, **problem):
@@ -75,6 +79,7 @@ class PlannerTest(harness.TestCase):
         for hidden in 256, 1024:
             self.assertEqual(self.plan(hidden=hidden, portable=True).kernel, "stepwise")
             self.assertFalse(self.plan(hidden=hidden, tensor_cores=False).tensor_cores)
+        self.assertEqual(self.plan(hidden=1024, has_ring=False).kernel, "stepwise")
         self.assertEqual(self.plan(hidden=1024, itemsize=4, split=True).kernel, "stepwise")
 
     def test_a_slice_of_a_card_gets_clusters_that_fit(self):

@@ -163,8 +163,7 @@ Status launch_tasks(const Args& args, const Schedule& schedule, Matrices matrice
   const Problem& p = args.problem;
   const Geometry g = geometry(p, Args::kPass, schedule, device.shared_bytes);
   const ScratchBytes bytes(p, Args::kPass);
-  std::byte* h = static_cast<std::byte*>(scratch) + bytes.transposed_weights;
-  Launch launch = {{}, {}, {}, g, h, reinterpret_cast<uint32_t*>(h + bytes.h), d_bias};
+  Launch launch = {{}, {}, {}, g, bytes.h_in(scratch), bytes.counters_in(scratch), d_bias};
   JAXGPU_TRY(cuda_status(cudaMemsetAsync(launch.counters, 0, bytes.counters, stream),
                          "clearing the counters"));
 

@@ -58,8 +58,7 @@ Status run(const ForwardArgs& args, const Schedule& schedule, void* scratch, con
   const Problem& p = args.problem;
   JAXGPU_TRY(size_of(p.dtype) == 2 ? transpose<uint16_t>(p, args.w_hh, scratch, stream)
                                    : transpose<uint32_t>(p, args.w_hh, scratch, stream));
-  const void* h =
-      static_cast<std::byte*>(scratch) + ScratchBytes(p, Pass::kForward).transposed_weights;
+  const void* h = ScratchBytes(p, Pass::kForward).h_in(scratch);
   return launch_tasks(args, schedule, {scratch, h}, scratch, nullptr, device, stream);
 }
 

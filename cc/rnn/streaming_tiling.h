@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 
 #include "rnn/stepwise_tiling.h"
 
@@ -71,6 +72,13 @@ struct ScratchBytes {
         counters(p.layers() * ceil_div(p.batch, kLeastRows) * kCounterBytes) {}
 
   int64_t total() const { return transposed_weights + h + counters; }
+
+  std::byte* h_in(void* scratch) const {
+    return static_cast<std::byte*>(scratch) + transposed_weights;
+  }
+  uint32_t* counters_in(void* scratch) const {
+    return reinterpret_cast<uint32_t*>(h_in(scratch) + h);
+  }
 };
 
 }  // namespace jaxgpu::rnn::streaming

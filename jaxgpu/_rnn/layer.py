@@ -41,8 +41,7 @@ def recurrent_step(arguments: Arguments, config: spec.Config) -> Outputs:
 
 def _run(config: spec.Config, arguments: Arguments) -> Outputs:
     operands = _canonical(arguments, config)
-    weights = [name for name in operands if spec.batch_axis(name, config) is None]
-    operands = _sharding.vary_together(operands, masters=weights)
+    operands = _sharding.vary_together(operands, masters=spec.weight_names(operands))
     results = tuple(spec.result_shapes(operands, config))
     outputs = _compute(operands, results, config)
 

@@ -48,8 +48,8 @@ def _adapt(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays,
     """As float32 masters, the weights get gradients that can be summed before they are narrowed."""
     if "rows" not in cut or not any(name != primal(name) for name in operands):
         return operands, config
-    weights = [name for name in operands if spec.batch_axis(name, config) is None]
-    return operands | {name: operands[name].astype(jnp.float32) for name in weights}, config
+    masters = {name: operands[name].astype(jnp.float32) for name in spec.weight_names(operands)}
+    return operands | masters, config
 
 
 forward = Op(

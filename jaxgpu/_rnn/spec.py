@@ -27,6 +27,8 @@ from jaxgpu._checks import Implementation
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals
 
+_WEIGHTS = ("w_ih", "w_hh", "w_hr", "b_ih", "b_hh")
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -55,9 +57,13 @@ def joined_bias(operands: Arrays, config: Config) -> jax.Array:
     return jnp.concatenate([(b_ih + b_hh)[:, :, :2], b_ih[:, :, 2:], b_hh[:, :, 2:]], axis=2)
 
 
+def weight_names(operands: Avals) -> list[str]:
+    return [name for name in operands if name in _WEIGHTS]
+
+
 def batch_axis(name: str, config: Config) -> int | None:
     """Where B lies in an operand, result or residual. None for weights."""
-    if name in ("w_ih", "w_hh", "w_hr", "b_ih", "b_hh"):
+    if name in _WEIGHTS:
         return None
     if name == "lengths":
         return 1

@@ -142,6 +142,7 @@ class Recurrence:
             portable=self.portable,
             tensor_cores=self.tensor_cores,
             split=self.split,
+            has_ring=self._has_ring,
             may_stream=self._may_stream,
         )
         return plan
