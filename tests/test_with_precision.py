@@ -150,6 +150,10 @@ class ReachTest(harness.TestCase):
         program = jax.make_jaxpr(jaxgpu.with_precision(jaxgpu.gru))(X, weights)
         self.assertIn("precision='highest'", str(program))
 
+    def test_a_mode_that_was_named_to_jaxgpu_is_kept(self):
+        for inner in functools.partial(jaxgpu.matmul, precision="bf16"), self.rounded(jnp.matmul):
+            self.assert_equal(jaxgpu.with_precision(inner)(X, W), np.full((4, 1), 2))
+
     @harness.needs_extension
     @parameterized.parameters(("nothing_saveable", 3), ("dots_with_no_batch_dims_saveable", 2))
     def test_checkpoint_policies_still_know_products(self, policy, products):
@@ -228,6 +232,19 @@ class ModelTest(harness.TestCase):
             return jax.tree.leaves([gradients, nnx.state(model, nnx.BatchStat)])
 
         self.assert_close(trained(jaxgpu.nnx.with_precision), trained(lambda fn: fn), 1e-5)
+
+    @parameterized.parameters(jnp.asarray, np.asarray)
+    @harness.needs("flax")
+    def test_an_update_of_a_module_is_never_lost(self, as_restored):
+        from flax import errors, nnx
+
+        model, (x,) = nnx.BatchNorm(8, rngs=nnx.Rngs(0)), normal((6, 8))
+        nnx.update(model, jax.tree.map(as_restored, nnx.state(model, nnx.Param)))
+        with self.assertRaises(errors.TraceContextError) as caught:
+            jaxgpu.with_precision(nnx.BatchNorm.__call__)(model, x)
+        self.assertIn("jaxgpu.nnx.with_precision", str(caught.exception.__notes__))
+        jaxgpu.nnx.with_precision(nnx.BatchNorm.__call__)(model, x)
+        self.assert_close(model.mean[...], 0.01 * x.mean(0), 1e-5)
 
 
 if __name__ == "__main__":

@@ -56,11 +56,11 @@ def with_precision(fn: Callable[P, R], precision: PrecisionLike = "highest") -> 
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         leaves: list[Any] = []
         trees = []
+        # Outside the trace, so that a library which forbids updates inside one still sees them.
+        own_args, own_kwargs = list(map(_for_jax, args)), {k: _for_jax(kwargs[k]) for k in kwargs}
 
         def arrays() -> list[jax.Array]:
-            found, tree = jax.tree.flatten(
-                fn(*map(_for_jax, args), **{k: _for_jax(v) for k, v in kwargs.items()})
-            )
+            found, tree = jax.tree.flatten(fn(*own_args, **own_kwargs))
             leaves.extend(_ARRAY if isinstance(leaf, jax.Array) else leaf for leaf in found)
             trees.append(tree)
             return [leaf for leaf in found if isinstance(leaf, jax.Array)]
@@ -68,7 +68,7 @@ def with_precision(fn: Callable[P, R], precision: PrecisionLike = "highest") -> 
         # The setting covers what is out of reach, and calls of jaxgpu's own that name no mode.
         is_accurate = mode in _precision.ACCURATE_MODES
         with jax.default_matmul_precision("highest") if is_accurate else contextlib.nullcontext():
-            jaxpr = jax.make_jaxpr(arrays)()
+            jaxpr = _trace(arrays)
         values = iter(core.jaxpr_as_fun(_rewrite(jaxpr, mode))())
         result: R = jax.tree.unflatten(
             trees[0], [next(values) if x is _ARRAY else x for x in leaves]
@@ -76,6 +76,15 @@ def with_precision(fn: Callable[P, R], precision: PrecisionLike = "highest") -> 
         return result
 
     return wrapped
+
+
+def _trace(fn: Callable[[], Any]) -> Any:
+    try:
+        return jax.make_jaxpr(fn)()
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # Flax's, which may not be installed.
+            error.add_note("For modules that update themselves, use jaxgpu.nnx.with_precision.")
+        raise
 
 
 def _for_jax(argument: Any) -> Any:
