@@ -24,13 +24,19 @@ def python_help() -> str:
 
 
 def read(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    """The file's text with plain newlines, and the encoding that it was read in."""
+    """The file's text with plain newlines, and how it was decoded."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise CorpusError(f"cannot read {path}: {error.strerror}") from None
 
     if encoding is None:
+        # A file that was cut or spliced has a few bad bytes, and would pass for a code page.
+        text = data.decode("utf-8", errors="replace")
+        faults = text.count("\ufffd") - data.count("\ufffd".encode())
+        beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+        if 0 < 10 * faults < beyond_ascii:
+            return _plain(text), f"utf_8; bad bytes replaced: {faults}"
         match = charset_normalizer.from_bytes(data, cp_isolation=COMMON_ENCODINGS).best()
         if match is None:
             raise CorpusError(f"{path} does not look like text. If it is, name its --encoding")
@@ -39,4 +45,8 @@ def read(path: Path, encoding: str | None = None) -> tuple[str, str]:
         text = data.decode(encoding)
     except (LookupError, UnicodeError) as error:
         raise CorpusError(f"cannot read {path} as {encoding}: {error}") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), encoding
+    return _plain(text), encoding
+
+
+def _plain(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

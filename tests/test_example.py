@@ -44,6 +44,11 @@ class CorpusTest(FileTestCase):
         path = self.write(text.replace("\n", "\r\n").encode(encoding))
         self.assertEqual(corpus.read(path)[0], text)
 
+    @parameterized.parameters(FRENCH, RUSSIAN, JAPANESE)
+    def test_damaged_utf_8_is_still_utf_8(self, text):
+        path = self.write(text.encode() + b"\xff" + (text + "é").encode()[:-1])
+        self.assertEqual(corpus.read(path), (2 * f"{text}\ufffd", "utf_8; bad bytes replaced: 2"))
+
     def test_named_encoding_is_obeyed(self):
         path = self.write(FRENCH.encode("mac-roman"))
         self.assertEqual(corpus.read(path, "mac-roman"), (FRENCH, "mac-roman"))
