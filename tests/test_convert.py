@@ -2,8 +2,11 @@
 
 import functools
 import os
+import sys
 import tempfile
+import warnings
 from pathlib import Path
+from unittest import mock
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -131,6 +134,15 @@ class TorchTest(TestCase):
             convert.from_torch(self.module())
 
 
+class WithoutTorchTest(TestCase):
+    def test_to_torch_points_to_numpy(self):
+        weights = jaxgpu.RNNWeights.init(KEY, "gru", 5, 7)
+        with mock.patch.dict(sys.modules, torch=None):
+            self.assertIn("weight_ih_l0", convert.to_torch(weights, None, framework="np"))
+            with self.assertRaisesRegex(ModuleNotFoundError, 'to_torch: .*framework="np"'):
+                convert.to_torch(weights)
+
+
 FLAX_CELLS = (
     ("LSTMCell", "lstm"),
     ("OptimizedLSTMCell", "lstm"),
@@ -182,6 +194,26 @@ class FlaxTest(TestCase):
             self.assert_refused(message, convert.from_linen, cell, {})
         cell = nnx.GRUCell(5, 7, activation_fn=nnx.gelu, rngs=nnx.Rngs(0))
         self.assert_refused("activation_fn must be tanh, got gelu", convert.from_nnx, cell)
+        with self.assertRaisesRegex(TypeError, "from_linen: params must be a mapping"):
+            convert.from_linen(nn.GRUCell(7), None)
+
+    def test_a_first_state_of_its_own_is_not_dropped_in_silence(self):
+        from flax import linen as nn
+        from flax import nnx
+
+        model = nn.RNN(nn.GRUCell(7, carry_init=nn.initializers.ones))
+        variables = model.init(KEY, X)
+        with self.assertWarnsRegex(UserWarning, "from_linen: .*carry_init.* state="):
+            layers = convert.from_linen(model.cell, variables["params"]["cell"])
+        self.assert_close(jaxgpu.gru(X, layers, jnp.ones(7))[0], model.apply(variables, X), 5e-6)
+
+        cell = nnx.GRUCell(5, 7, rngs=nnx.Rngs(0))
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            convert.from_linen(nn.GRUCell(7), variables["params"]["cell"])
+            convert.from_nnx(cell)
+        cell.carry_init = nnx.initializers.ones
+        with self.assertWarnsRegex(UserWarning, "from_nnx: .*carry_init"):
+            convert.from_nnx(cell)
 
 
 @harness.needs("equinox")

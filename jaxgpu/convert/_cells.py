@@ -1,5 +1,6 @@
 """The cells of Flax and Equinox."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,8 @@ def from_linen(cell: Any, params: Mapping[str, Any], *, activation: Activation =
 
     op = "from_linen"
     kind = _flax_kind(op, nn, cell, activation)
+    if not isinstance(params, Mapping):
+        raise TypeError(f"{op}: params must be a mapping, got {type(params).__name__}.")
     params = nn.unbox(params.get("params", params))
     gates = {"lstm": "ifgo", "gru": "rzn", "elman": [""]}[kind]
     biased = {"lstm": ["hi", "hf", "hg", "ho"], "gru": ["ir", "iz", "in", "hn"], "elman": ["i"]}
@@ -101,6 +104,12 @@ def _flax_kind(op: str, library: Any, cell: Any, activation: str) -> str:
         if (fn := getattr(cell, field)) not in _FUNCTIONS[name]:
             hint = RELU_HINT if kind == "elman" and fn in _FUNCTIONS["relu"] else ""
             raise ValueError(f"{op}: {field} must be {name}, got {_name(fn)}.{hint}")
+    if getattr(cell, "carry_init", None) not in (None, jax.nn.initializers.zeros):
+        warnings.warn(
+            f"{op}: the cell's carry_init is not converted, and jaxgpu starts from zero. "
+            "Pass the first state to the layer as state=.",
+            stacklevel=3,
+        )
     return kind
 
 

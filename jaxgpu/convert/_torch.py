@@ -43,7 +43,7 @@ def from_torch(
 
 
 def to_torch(
-    weights: Layers | RNNWeights, prefix: str = "", *, framework: Literal["pt", "np"] = "pt"
+    weights: Layers | RNNWeights, prefix: str | None = "", *, framework: Literal["pt", "np"] = "pt"
 ) -> dict[str, Any]:
     """A state_dict for `torch.nn.LSTM`, `GRU` or `RNN`, which safetensors can also save.
 
@@ -80,8 +80,8 @@ def _from_file(path: str, prefix: str | None) -> Layers:
         ) from None
 
 
-def _dotted(prefix: str) -> str:
-    return prefix if prefix.endswith(".") or not prefix else prefix + "."
+def _dotted(prefix: str | None) -> str:
+    return prefix.removesuffix(".") + "." if prefix else ""
 
 
 def _theirs(name: str) -> str:
@@ -149,8 +149,12 @@ def _to_array(key: str, value: Any) -> np.ndarray:
 
 
 def _to_tensor(array: np.ndarray) -> Any:
-    import torch
-
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            'to_torch: tensors need PyTorch. For NumPy arrays, pass framework="np".'
+        ) from error
     if array.dtype == jnp.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
