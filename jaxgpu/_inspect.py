@@ -47,9 +47,24 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[str]:
 
 
 def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> core.Jaxpr:
-    # A new function each time, as make_jaxpr needs one that it can hash and refer to weakly.
-    jaxpr: core.Jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(*args).jaxpr
+    """Leaves that JAX cannot trace, such as an Equinox model's activations, stay as they are."""
+    leaves, tree = jax.tree.flatten(args)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+
+    def of_arrays(traced: dict[int, Any]) -> list[Any]:
+        result = fn(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | traced).values()))
+        return list(filter(_is_array, jax.tree.leaves(result)))
+
+    jaxpr: core.Jaxpr = jax.make_jaxpr(of_arrays)(arrays).jaxpr
     return jaxpr
+
+
+def _is_array(leaf: Any) -> bool:
+    try:
+        jax.typeof(leaf)
+    except TypeError:
+        return False
+    return True
 
 
 def _calls(jaxpr: core.Jaxpr) -> Iterator[Call]:

@@ -155,6 +155,12 @@ class MemoryTest(harness.TestCase):
         self.assertEqual(jaxgpu.workspace_bytes(jaxgpu.lstm, *self.specs()), 2 * 3 * 16 * 2)
         self.assertEqual(jaxgpu.workspace_bytes(jnp.sin, 1.0), 0)
 
+    def test_arguments_need_not_be_arrays(self):
+        def model(layer, name, *args):
+            return {name: layer(*args), "layer": layer}
+
+        self.assertEqual(jaxgpu.workspace_bytes(model, jaxgpu.lstm, "y", *self.specs()), 192)
+
     @harness.needs_extension
     def test_workspace_is_what_the_program_asks_for(self):
         accurate = PROBLEM.but(dtype="float32", precision="highest", inputs=64, steps=16)
