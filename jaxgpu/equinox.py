@@ -139,8 +139,10 @@ class LSTM(_Recurrent):
     cell: ClassVar[str] = "lstm"
     cell_clip: float | None = eqx.field(static=True)
 
-    def __init__(self, *args: int, cell_clip: float | None = None, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self, input_size: int, hidden_size: int, *, cell_clip: float | None = None, **options: Any
+    ) -> None:
+        super().__init__(input_size, hidden_size, **options)
         self.cell_clip = cell_clip
 
     def _cell_options(self) -> dict[str, Any]:
@@ -152,8 +154,9 @@ class GRU(_Recurrent):
 
     cell: ClassVar[str] = "gru"
 
-    def __init__(self, *args: int, **options: Any) -> None:  # Or Equinox would write one.
-        super().__init__(*args, **options)
+    # Without this, Equinox would write one.
+    def __init__(self, input_size: int, hidden_size: int, **options: Any) -> None:
+        super().__init__(input_size, hidden_size, **options)
 
 
 class Elman(_Recurrent):
@@ -162,8 +165,10 @@ class Elman(_Recurrent):
     cell: ClassVar[str] = "elman"
     activation: Activation = eqx.field(static=True)
 
-    def __init__(self, *args: int, activation: Activation = "tanh", **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self, input_size: int, hidden_size: int, *, activation: Activation = "tanh", **options: Any
+    ) -> None:
+        super().__init__(input_size, hidden_size, **options)
         self.activation = activation
 
     def _cell_options(self) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class _Recurrent(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         op = type(self).__name__
+        if not hasattr(rngs, "params"):
+            raise TypeError(f"{op}: rngs must be an nnx.Rngs, got {type(rngs).__name__}.")
         sizes = stack.Sizes(
             self.cell, in_features, hidden_features, num_layers, bidirectional, use_bias, proj_size
         )
@@ -131,8 +133,15 @@ class LSTM(_Recurrent):
 
     cell = "lstm"
 
-    def __init__(self, *args: int, cell_clip: float | None = None, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        cell_clip: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(in_features, hidden_features, **options)
         self.cell_clip = cell_clip
 
     def _cell_options(self) -> dict[str, Any]:
@@ -150,8 +159,15 @@ class Elman(_Recurrent):
 
     cell = "elman"
 
-    def __init__(self, *args: int, activation: Activation = "tanh", **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        activation: Activation = "tanh",
+        **options: Any,
+    ) -> None:
+        super().__init__(in_features, hidden_features, **options)
         self.activation = activation
 
     def _cell_options(self) -> dict[str, Any]:

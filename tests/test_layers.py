@@ -123,6 +123,8 @@ class NnxTest(Framework, harness.TestCase):
         )
         x = np.ones((4, 2), np.float32)
         self.assertTrue((layer(x)[0] != layer(x)[0]).any())
+        with self.assertRaisesRegex(TypeError, "LSTM: rngs must be an nnx.Rngs"):
+            jaxgpu.nnx.LSTM(in_features=2, hidden_features=3, rngs=KEY)
 
 
 @harness.needs("flax")
@@ -278,7 +280,9 @@ class CompatTest(harness.TestCase):
         with self.assertRaisesRegex(ValueError, r"compat.lstm: the flat weights must be \(32,\)"):
             call(np.ones(31, "f4"), lengths, 1, 1, 2, 0.0, False)
         with self.assertRaisesRegex(ValueError, "compat.lstm: dropout must be 0"):
-            call(np.ones(32, "f4"), lengths, 1, 1, 2, 0.5, False)
+            call(np.ones(32, "f4"), lengths, 1, 1, 2, np.float32(0.5), False)
+        with self.assertRaisesRegex(ValueError, "compat.lstm: x must have 2 features"):
+            call(np.ones(36, "f4"), lengths, 2, 1, 2, 0.0, False)
 
 
 if __name__ == "__main__":

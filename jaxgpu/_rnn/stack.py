@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxgpu import _checks
@@ -14,6 +15,7 @@ from jaxgpu._rnn import api
 from jaxgpu._rnn.weights import GATES_BY_FUNCTION, Layer, Layers, LSTMState, RNNWeights, draw
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"lstm": api.lstm, "gru": api.gru, "elman": api.elman}
+_REALS = int, float, np.integer, np.floating
 
 
 class Sizes(NamedTuple):
@@ -143,7 +145,7 @@ def with_sizes(op: str, sizes: Sizes, options: dict[str, Any]) -> dict[str, Any]
 
 
 def dropout_rate(op: str, rate: object) -> float:
-    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate <= 1:
+    if isinstance(rate, bool) or not isinstance(rate, _REALS) or not 0 <= rate <= 1:
         raise ValueError(f"{op}: dropout must be a number from 0 to 1, got {rate!r}.")
     return float(rate)
 
@@ -162,6 +164,9 @@ def run(
 ) -> tuple[jax.Array, Any]:
     """Each state array is [layers * directions, *batch, H], as in PyTorch."""
     x = _checks.floats(op, "x", x)
+    features = directions(layers[0])[0].w_ih.shape[0]
+    if x.shape[-1:] != (features,):
+        raise ValueError(f"{op}: x must have {features} features on its last axis, got {x.shape}.")
     x = x if dtype is None else x.astype(_checks.requested_dtype(op, "dtype", dtype))
     batch = x.shape[1:-1] if options.get("time_major") else x.shape[:-2]
     split = functools.partial(_for_each_layer, op, cell, layers, batch)
