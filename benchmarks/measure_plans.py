@@ -193,7 +193,7 @@ def times_of(plans: Sequence[Any], launches: Sequence[tuple[str, float]]) -> lis
 
 def facts(device: Any) -> dict[str, Any]:
     """The arguments that make the same Device again."""
-    names = "compute_capability multiprocessors shared_bytes clusters can_cooperate experimental"
+    names = "compute_capability multiprocessors shared_bytes clusters can_cooperate"
     known = {name: getattr(device, name) for name in names.split()}
     is_geforce = loader.extension().Device(**known).mma_rate != device.mma_rate
     return known | {"is_geforce": is_geforce}

@@ -32,7 +32,11 @@ WORKLOADS = {  # cell, directions, T, B, D, H
     "deepbench-relu": Workload("relu", 1, 50, 32, 1760, 1760),
     "deepbench-gru": Workload("gru", 1, 187, 32, 2048, 2048),
 }
-JAX_LAYERS = {"jaxgpu": contenders.jaxgpu_layer, "scan": contenders.scan_layer}
+OURS = {
+    "jaxgpu": contenders.jaxgpu_layer,
+    "portable": functools.partial(contenders.jaxgpu_layer, implementation="portable"),
+}
+JAX_LAYERS = OURS | {"scan": contenders.scan_layer}
 AGREEMENT = 1e-2  # A contender further than this from jaxgpu's y computes some other layer.
 
 
@@ -57,11 +61,12 @@ def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -
         )
         outputs["cudnn"] = y.cpu()
 
-    ours = np.asarray(outputs.pop("jaxgpu"), np.float64)
+    first = next(iter(outputs))
+    ours = np.asarray(outputs.pop(first), np.float64)
     for contender, y in outputs.items():
         difference = relative_error(y, ours)
         if not difference < AGREEMENT:
-            raise SystemExit(f"{contender} and jaxgpu differ by {difference:.1e} on {case}")
+            raise SystemExit(f"{contender} and {first} differ by {difference:.1e} on {case}")
     return times
 
 
@@ -71,6 +76,7 @@ def parse_options() -> argparse.Namespace:
         "--workloads": list(WORKLOADS),
         "--dtypes": ["float16", "float32"],
         "--modes": ["forward", "train"],
+        "--ours": list(OURS),
     }.items():
         parser.add_argument(option, nargs="+", choices=choices, default=choices)
     parser.add_argument("--peers", nargs="*", choices=["cudnn", "scan"], default=["cudnn", "scan"])
@@ -89,34 +95,35 @@ def main() -> None:
     options = parse_options()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; times in microseconds\n")
     cases = list(itertools.product(options.workloads, options.dtypes, options.modes))
-    in_jax = [name for name in JAX_LAYERS if name in ("jaxgpu", *options.peers)]
+    in_jax = [name for name in JAX_LAYERS if name in (*options.ours, *options.peers)]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = {
             case: {name: pool.submit(compile_program, *case, name) for name in in_jax}
             for case in cases
         }
 
-    print("| workload | dtype | mode | jaxgpu | cuDNN | scan | speed-up | MB | scan's MB |")
-    print("| --- | --- | --- |" + " ---: |" * 6)
+    print("| workload | dtype | mode | ours | time | cuDNN | scan | speed-up | MB | scan's MB |")
+    print("| --- | --- | --- | --- |" + " ---: |" * 6)
     speedups: dict[tuple[str, ...], list[float]] = {}
     for case in cases:
         programs = {name: future.result() for name, future in compiled[case].items()}
         times = measure(case, programs, "cudnn" in options.peers)
-        cells = [f"{times[n]:.0f}" if n in times else "" for n in ("jaxgpu", "cudnn", "scan")]
-        cells.append("")
-        if options.peers:
-            speedup = min(times[peer] for peer in options.peers) / times["jaxgpu"]
-            group = "H <= 512" if WORKLOADS[case[0]].hidden <= 512 else "H > 512"
-            speedups.setdefault((group, *case[1:]), []).append(speedup)
-            cells[-1] = f"{speedup:.2f}"
-        cells += [f"{timing.peak_bytes(program) / 1e6:.1f}" for program in programs.values()]
-        print("| " + " | ".join([*case, *cells]) + " |", flush=True)
-
-        if options.profile:
-            timing.print_profile(programs["jaxgpu"], *jax.device_put(data(*case[:2])))
+        for ours in options.ours:
+            cells = [f"{times[n]:.0f}" if n in times else "" for n in (ours, "cudnn", "scan")]
+            cells.append("")
+            if options.peers:
+                speedup = min(times[peer] for peer in options.peers) / times[ours]
+                for group in "H <= 512" if WORKLOADS[case[0]].hidden <= 512 else "H > 512", "all":
+                    speedups.setdefault((ours, *case[1:], group), []).append(speedup)
+                cells[-1] = f"{speedup:.2f}"
+            sizes = (timing.peak_bytes(programs[n]) for n in (ours, "scan") if n in programs)
+            cells += [f"{size / 1e6:.1f}" for size in sizes]
+            print("| " + " | ".join([*case, ours, *cells]) + " |", flush=True)
+            if options.profile:
+                timing.print_profile(programs[ours], *jax.device_put(data(*case[:2])))
 
     print()
-    for group, values in speedups.items():
+    for group, values in sorted(speedups.items()):
         mean = statistics.geometric_mean(values)
         print(f"{', '.join(group)}: {mean:.2f}x the better peer, at least {min(values):.2f}x")
 

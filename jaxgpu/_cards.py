@@ -56,17 +56,9 @@ def named(what: str, name: object) -> Card:
     raise ValueError(f"{what} must be one of {names}, or be left out, got {name!r}.")
 
 
-def _is_on(variable: str) -> bool:
-    value = os.environ.get(variable, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{variable} must be 0 or 1, or be left out, got {value!r}.")
-    return value == "1"
-
-
-# Both are read once, since compiled programs and loaded kernels depend on them.
+# It is read once, since compiled programs and loaded kernels depend on it.
 _pretended_name = os.environ.get("JAXGPU_PRETEND")
 PRETENDED = named("JAXGPU_PRETEND", _pretended_name) if _pretended_name else None
-EXPERIMENTAL = _is_on("JAXGPU_EXPERIMENTAL")
 
 
 def is_nvidia(device: Any) -> bool:

@@ -101,8 +101,6 @@ def _tier(device: jax.Device) -> str:
     notes = [f"{kind} (sm_{facts.compute_capability}): {_kernels_of(facts)}"]
     if _cards.PRETENDED:
         notes.append(f"pretending to be the {_cards.PRETENDED.name}")
-    if facts.experimental:
-        notes.append("experimental plans are allowed")
     if not facts.can_cooperate:
         notes.append("no cooperative launches, as under MPS")
     return "; ".join(notes)
@@ -111,7 +109,5 @@ def _tier(device: jax.Device) -> str:
 def _kernels_of(facts: Device) -> str:
     if facts.instructions == "hopper":
         return "every kernel, on tensor cores"
-    kernels = "all but the wgmma kernels" if facts.experimental else "the general kernels"
-    if facts.instructions != "turing":
-        return f"{kernels}, on tensor cores"
-    return f"{kernels}, {'on float16 tensor cores' if facts.experimental else 'by FMA'}"
+    cores = "float16 tensor cores" if facts.instructions == "turing" else "tensor cores"
+    return f"all but the wgmma kernels, on {cores}"

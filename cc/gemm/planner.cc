@@ -18,8 +18,6 @@ constexpr int product_count(Mode mode) { return has_two_pieces(mode) ? 3 : 1; }
 bool takes_fma(const Product& product, const Device& device) {
   const DType piece = piece_type(product.mode);
   if (product.mode == Mode::kIeee || !device.instructions.has_mma(piece)) return true;
-  // No GPU has yet run Turing's tensor cores, or shown that FMA beats three products.
-  if (!device.experimental) return !device.instructions.has_long_mma();
   // FMA cannot split K, and does not round as the modes with one piece must.
   if (!has_two_pieces(product.mode) || product.splits.count > 1) return false;
   const double by_mma =

@@ -108,24 +108,17 @@ class Listing {
 std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
                              const Device& device) {
   const Arithmetic arithmetic = limits.arithmetic;
-  // No GPU has yet run Turing's tensor-core code, any on-chip code but Hopper's, or the wide kernel
-  // on a layer that a cluster could hold.
-  const bool may_use_mma = device.experimental || device.instructions.has_long_mma();
-  const bool may_stay_on_chip = device.experimental || device.instructions.has_wgmma();
-  const bool may_go_wide =
-      limits.has_ring && (device.experimental || problem.pitch > kTilings[kTilingCount - 1].width);
-
   Listing listing(problem, pass, device);
   listing.add_tiny(arithmetic);
   const size_t without_stepwise = listing.plans.size();
-  if (arithmetic != Arithmetic::kFma && may_use_mma) listing.add_stepwise(arithmetic);
+  if (arithmetic != Arithmetic::kFma) listing.add_stepwise(arithmetic);
   // FMA serves whatever the tensor cores cannot, and may beat three products where they are slow.
   if (listing.plans.size() == without_stepwise || arithmetic == Arithmetic::kTf32x3) {
     listing.add_stepwise(Arithmetic::kFma);
   }
-  if (arithmetic != Arithmetic::kFma && may_stay_on_chip) {
+  if (arithmetic != Arithmetic::kFma) {
     listing.add_resident(arithmetic == Arithmetic::kTf32x3);
-    if (arithmetic == Arithmetic::kTensorCore && may_go_wide) listing.add_wide();
+    if (arithmetic == Arithmetic::kTensorCore && limits.has_ring) listing.add_wide();
     if (arithmetic == Arithmetic::kTensorCore && limits.may_stream) listing.add_streaming();
   }
   return std::move(listing.plans);

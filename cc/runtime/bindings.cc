@@ -23,22 +23,20 @@ void bind_runtime(nanobind::module_& module) {
       .def(
           "__init__",
           [](Device* self, int compute_capability, int multiprocessors, int shared_bytes,
-             const decltype(Device::clusters)& clusters, bool is_geforce, bool can_cooperate,
-             bool experimental) {
-            new (self) Device(compute_capability, is_geforce, experimental);
+             const decltype(Device::clusters)& clusters, bool is_geforce, bool can_cooperate) {
+            new (self) Device(compute_capability, is_geforce);
             self->multiprocessors = multiprocessors;
             self->shared_bytes = shared_bytes;
             if (self->instructions.has_clusters()) self->clusters = clusters;
             self->can_cooperate = can_cooperate;
           },
           "compute_capability"_a, "multiprocessors"_a, "shared_bytes"_a, "clusters"_a,
-          nb::kw_only(), "is_geforce"_a = false, "can_cooperate"_a = true, "experimental"_a = false)
+          nb::kw_only(), "is_geforce"_a = false, "can_cooperate"_a = true)
       .def_ro("compute_capability", &Device::compute_capability)
       .def_ro("multiprocessors", &Device::multiprocessors)
       .def_ro("shared_bytes", &Device::shared_bytes)
       .def_ro("clusters", &Device::clusters)
       .def_ro("can_cooperate", &Device::can_cooperate)
-      .def_ro("experimental", &Device::experimental)
       .def_prop_ro("instructions",
                    [](const Device& device) {
                      constexpr const char* kNames[] = {"turing", "ampere", "blackwell", "hopper"};
@@ -49,11 +47,8 @@ void bind_runtime(nanobind::module_& module) {
       .def("portable", &Device::portable)
       .def("pretending", &Device::pretending);
   module.def(
-      "configure",
-      [](std::optional<Device> pretended, bool experimental) {
-        settings() = {pretended, experimental};
-      },
-      nb::kw_only(), "pretended"_a.none(), "experimental"_a);
+      "configure", [](std::optional<Device> pretended) { settings() = {pretended}; }, nb::kw_only(),
+      "pretended"_a.none());
   module.def(
       "query_device",
       [](int ordinal) {

@@ -51,8 +51,7 @@ Status Context::query() {
   JAXGPU_TRY(JAXGPU_CUDA(cuDeviceGetName, name, sizeof(name) - 1, device));
   JAXGPU_TRY(get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major));
   JAXGPU_TRY(get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor));
-  device_ =
-      Device(10 * major + minor, std::strstr(name, "GeForce") != nullptr, settings().experimental);
+  device_ = Device(10 * major + minor, std::strstr(name, "GeForce") != nullptr);
   JAXGPU_TRY(get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device_.multiprocessors));
   JAXGPU_TRY(get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &device_.shared_bytes));
 

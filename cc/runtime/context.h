@@ -16,7 +16,6 @@ namespace jaxgpu {
 // The user's wishes for every GPU. They are set once, before any context is asked for.
 struct Settings {
   std::optional<Device> pretended;
-  bool experimental = false;
 };
 Settings& settings();
 

@@ -5,13 +5,12 @@
 namespace jaxgpu {
 namespace {
 
-// A family that we do not know gets Ampere's, which every later one has. So does Blackwell by
-// default, since no GPU has yet run its own.
-Instructions instructions_of(int compute_capability, bool experimental) {
+// A family that we do not know gets Ampere's, which every later one has.
+Instructions instructions_of(int compute_capability) {
   if (compute_capability < 80) return {Instructions::kTuring};
   if (compute_capability == 90) return {Instructions::kHopper};
   const bool is_blackwell = 100 <= compute_capability && compute_capability < 130;
-  return {is_blackwell && experimental ? Instructions::kBlackwell : Instructions::kAmpere};
+  return {is_blackwell ? Instructions::kBlackwell : Instructions::kAmpere};
 }
 
 // The largest chips after the A100 have faster tensor cores, but mma.sync gets little more of them.
@@ -30,11 +29,10 @@ Device held_to(Device device, Instructions::Set set) {
 
 }  // namespace
 
-Device::Device(int compute_capability, bool is_geforce, bool experimental)
+Device::Device(int compute_capability, bool is_geforce)
     : compute_capability(compute_capability),
-      instructions(instructions_of(compute_capability, experimental)),
-      rates(rates_of(compute_capability, is_geforce)),
-      experimental(experimental) {}
+      instructions(instructions_of(compute_capability)),
+      rates(rates_of(compute_capability, is_geforce)) {}
 
 Device Device::portable() const { return held_to(*this, Instructions::kAmpere); }
 

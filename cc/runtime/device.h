@@ -18,8 +18,7 @@ struct Rates {
 
 struct Device {
   Device() = default;
-  Device(int compute_capability, bool is_geforce,
-         bool experimental);  // Sets what follows from those.
+  Device(int compute_capability, bool is_geforce);  // Sets what follows from those.
 
   int compute_capability = 0;  // 10 * major + minor. Kernels are compiled for it.
   Instructions instructions = {};
@@ -32,9 +31,6 @@ struct Device {
   std::array<int, kMaxClusterBlocks + 1> clusters = {};
   bool can_cooperate = true;  // Whether a launch may have blocks that wait for each other.
 
-  // Whether planners may also choose what has not yet been run on any GPU.
-  bool experimental = false;
-
   // Blocks or clusters of that size that run at once, if each block takes a whole multiprocessor.
   int at_once(int blocks) const { return blocks == 1 ? multiprocessors : clusters[blocks]; }
 
@@ -46,7 +42,7 @@ struct Device {
 
   auto key() const {
     return std::tuple(instructions.set, rates.fma, rates.mma, multiprocessors, shared_bytes,
-                      clusters, can_cooperate, experimental);
+                      clusters, can_cooperate);
   }
 };
 

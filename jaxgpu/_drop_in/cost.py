@@ -148,7 +148,7 @@ def _passes(call: Call, card: Card, devices: int) -> Iterator[float]:
     matrices, m, n, k = sizes
     repair_tiles = matrices * ceil_div(m, 128) * ceil_div(n, 128)
 
-    if b.by_fma or card.compute_capability < 80:
+    if b.by_fma or (card.compute_capability < 80 and b.piece != np.float16):
         rate = 1e6 * _FMA_SHARE * card.fma_teraflops / card.multiprocessors
         waves = ceil_div(repair_tiles, card.multiprocessors)
         yield _LAUNCH + waves * (_FMA_TILE_START + 2 * 128 * 128 * k / rate)

@@ -43,7 +43,7 @@ def _load() -> ModuleType | str:
         )
     module.set_nvrtc_candidates(nvrtc.candidates())
     pretended = _cards.PRETENDED and _facts(module, _cards.PRETENDED)
-    module.configure(pretended=pretended, experimental=_cards.EXPERIMENTAL)
+    module.configure(pretended=pretended)
     for name, stages in module.handlers().items():
         jax.ffi.register_ffi_target(name, stages, platform="CUDA")
     return module
@@ -56,7 +56,6 @@ def _facts(module: ModuleType, card: _cards.Card) -> Device:
         1024 * card.shared_kibibytes,
         card.clusters,
         is_geforce=card.is_geforce,
-        experimental=_cards.EXPERIMENTAL,
     )
     return facts
 

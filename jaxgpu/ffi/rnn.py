@@ -15,7 +15,6 @@ import jax
 import numpy as np
 from jax.core import max_dim, min_dim
 
-from jaxgpu import _cards
 from jaxgpu.ffi import loader, schedules
 from jaxgpu.ffi.call import Arrays, Shapes, custom_call
 from jaxgpu.ffi.sizes import ceil_div, round_up
@@ -31,7 +30,6 @@ SLOTS = GATES | {"gru": 4}  # Pre-activations: a GRU keeps the halves of its thi
 
 _UNIT_ALIGNMENT = 8
 _WIDE_PITCHES = range(33, 2561)
-_MOST_RESIDENT_PITCH = 512
 _LEAST_STREAMED_PITCH, _LEAST_STREAMED_CELLS = 256, 2**16
 
 
@@ -76,9 +74,7 @@ class Recurrence:
 
     @property
     def _has_ring(self) -> bool:
-        if not self._may_use_either(self.hidden) or self.pitch not in _WIDE_PITCHES:
-            return False
-        return _cards.EXPERIMENTAL or (self.pitch > _MOST_RESIDENT_PITCH and not self.portable)
+        return self._may_use_either(self.hidden) and self.pitch in _WIDE_PITCHES
 
     @property
     def _may_stream(self) -> bool:

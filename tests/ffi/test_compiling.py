@@ -79,13 +79,6 @@ class KernelsTest(harness.TestCase):
                 launches.every_launch(card, portable)[kernel], launches.device(card, portable)
             )
 
-    def test_what_a_T4_takes_only_without_experiments_compiles_and_fits(self):
-        by_default = launches.every_launch("T4", False, with_experiments=False)
-        kernels = sorted(by_default.keys() - launches.every_launch("T4", False).keys())
-        self.assertNotEmpty(kernels)
-        for kernel in kernels if COMPILES_ALL else launches.covering(kernels):
-            self.check(by_default[kernel], harness.card("T4"))
-
     def test_the_problems_reach_every_kernel_in_the_sources(self):
         text = "".join(path.read_text() for path in (harness.ROOT / "cc").rglob("*.cuh"))
         written = set(re.findall(r"__global__[^{;]*?(\w+_kernel)\(", text)) - {"placeholder_kernel"}

@@ -35,10 +35,9 @@ def recurrent_calls():
         batch, hidden = int(2 ** rng.uniform(0, 10)), int(2 ** rng.uniform(5, 11.5))
         init = functools.partial(jaxgpu.RNNWeights.init, jax.random.key(0), cell, 8, hidden)
         x = launches.like(str(dtype), batch, 5, 8)
-        with harness.experimental():
-            calls += launches.calls_of(
-                launches.training(getattr(jaxgpu, cell)), x, jax.eval_shape(init)
-            )
+        calls += launches.calls_of(
+            launches.training(getattr(jaxgpu, cell)), x, jax.eval_shape(init)
+        )
     return [call for call in calls if "rnn" in call[0]]
 
 
@@ -56,10 +55,9 @@ class FactsTest(harness.TestCase):
         (75, "turing"), (87, "ampere"), (90, "hopper"), (103, "blackwell"), (130, "ampere")
     )
     def test_instructions(self, capability, instructions):
-        device = functools.partial(loader.extension().Device, capability, 1, 1, (1,) * 17)
-        self.assertEqual(device(experimental=True).instructions, instructions)
-        self.assertEqual(device().instructions, instructions.replace("blackwell", "ampere"))
-        portable = device(experimental=True).portable()
+        device = loader.extension().Device(capability, 1, 1, (1,) * 17)
+        self.assertEqual(device.instructions, instructions)
+        portable = device.portable()
         self.assertEqual(portable.instructions, "turing" if capability < 80 else "ampere")
         self.assertEqual(portable.clusters, [0] * 17)
 
@@ -71,7 +69,7 @@ class FactsTest(harness.TestCase):
         ("RTX4090", "H100", "ampere", 128, 99, 0),
     )
     def test_pretending_never_gives_more_than_either_card_has(self, real, other, *expected):
-        real, other = (harness.card(name, with_experiments=True) for name in (real, other))
+        real, other = (harness.card(name) for name in (real, other))
         both = real.pretending(other)
         limits = both.multiprocessors, both.shared_bytes // 1024, np.count_nonzero(both.clusters)
         self.assertEqual((both.instructions, *limits), expected)
@@ -81,7 +79,7 @@ class FactsTest(harness.TestCase):
     def test_the_same_kernel_is_compiled_apart_for_each_set_of_instructions(self):
         x = launches.like("float16", 256, 256)
         (call,) = launches.calls_of(jaxgpu.matmul, x, x)
-        h100 = harness.card("H100", with_experiments=True)
+        h100 = harness.card("H100")
         devices = (h100.pretending(harness.card(name)) for name in ("T4", "A100"))
         turing, ampere = (launches.planned(call, device)[0] for device in devices)
         self.assertEqual(turing.kernel, ampere.kernel)
@@ -90,10 +88,6 @@ class FactsTest(harness.TestCase):
     def test_a_card_that_is_not_known_is_refused_at_import(self):
         done = python("-c", "import jaxgpu", JAXGPU_PRETEND="V100")
         self.assertRegex(done.stderr, "ValueError: JAXGPU_PRETEND must be one of 'T4', .*'V100'")
-
-    def test_a_flag_that_is_not_understood_is_refused_at_import(self):
-        done = python("-c", "import jaxgpu", JAXGPU_EXPERIMENTAL="true")
-        self.assertRegex(done.stderr, "ValueError: JAXGPU_EXPERIMENTAL must be 0 or 1, .*'true'")
 
     @parameterized.parameters(
         ("Tesla V100-SXM2-16GB", "7.0", "T4"),
@@ -113,7 +107,7 @@ class FactsTest(harness.TestCase):
 class PlansTest(harness.TestCase):
     @parameterized.parameters(*NAMES)
     def test_every_plan_fits_its_card(self, name):
-        device = harness.card(name, with_experiments=True)
+        device = harness.card(name)
         for call in recurrent_calls():
             for launch in launches.of_every_schedule(call, device):
                 self.assertLessEqual(launch.shared_bytes, device.shared_bytes, launch.kernel)
@@ -132,9 +126,7 @@ class PlansTest(harness.TestCase):
     @parameterized.parameters(*_cards.CARDS)
     def test_under_mps_no_launch_is_cooperative(self, card):
         limits = card.multiprocessors, 1024 * card.shared_kibibytes, card.clusters
-        device = loader.extension().Device(
-            card.compute_capability, *limits, can_cooperate=False, experimental=True
-        )
+        device = loader.extension().Device(card.compute_capability, *limits, can_cooperate=False)
         for call in recurrent_calls():
             self.assertFalse(
                 any(x.is_cooperative for x in launches.of_every_schedule(call, device))
@@ -205,7 +197,6 @@ class QuickTest(rnn_problem.TestCase):
 
     def test_the_card_that_is_pretended_sets_the_limits(self):
         device, card = loader.query(jax.devices()[0]), _cards.PRETENDED
-        self.assertEqual(device.experimental, _cards.EXPERIMENTAL)
         if card:
             self.assertLessEqual(device.multiprocessors, card.multiprocessors)
             self.assertLessEqual(device.shared_bytes, 1024 * card.shared_kibibytes)
@@ -213,11 +204,11 @@ class QuickTest(rnn_problem.TestCase):
 
 @harness.needs_gpu
 class PretendingTest(harness.TestCase):
-    @parameterized.product(name=("t4", "A100", "RTX4090", "RTX5090"), experimental=("0", "1"))
-    def test_the_quick_tests_pass(self, name, experimental):
+    @parameterized.parameters("t4", "A100", "RTX4090", "RTX5090")
+    def test_the_quick_tests_pass(self, name):
         if os.environ.get("JAXGPU_PRETEND"):
             self.skipTest("the whole suite is already pretending")
-        done = python(__file__, "QuickTest", JAXGPU_PRETEND=name, JAXGPU_EXPERIMENTAL=experimental)
+        done = python(__file__, "QuickTest", JAXGPU_PRETEND=name)
         self.assertRegex(done.stderr, r"Ran \d+ tests.*\n\nOK\n")
 
 

@@ -123,10 +123,6 @@ class PlannerTest(harness.TestCase):
             plan = self.plan(mode=mode, stages=stages)
             self.assertEqual((plan.kernel, plan.stages), ("wgmma", stages))
 
-    @parameterized.parameters(("T4", "fma"), ("A100", "mma"), ("RTX4090", "mma"), ("B200", "mma"))
-    def test_other_gpus(self, name, kernel):
-        self.assertEqual(self.plan(harness.card(name)).kernel, kernel)
-
     @parameterized.parameters(
         ("T4", {"highest", "fp16x3", "fp16"}),
         ("A100", {"highest", "fp16x3", "tf32x3", "tf32", "fp16", "bf16"}),
@@ -134,8 +130,8 @@ class PlannerTest(harness.TestCase):
         ("RTX4090", {"tf32", "fp16", "bf16"}),
         ("RTX5090", {"tf32", "fp16", "bf16"}),
     )
-    def test_experimental_plans_take_the_tensor_cores_where_they_gain(self, name, modes):
-        device = harness.card(name, with_experiments=True)
+    def test_other_gpus_take_the_tensor_cores_where_they_gain(self, name, modes):
+        device = harness.card(name)
         for m in 1, 4096:  # The choice decides a row's bits.
             taken = {mode for mode in MODES if self.plan(device, mode=mode, m=m).kernel == "mma"}
             self.assertEqual(taken, modes)

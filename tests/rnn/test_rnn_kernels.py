@@ -12,7 +12,6 @@ import harness
 import jaxgpu
 import rnn_problem
 import rnn_tilings
-from jaxgpu import _cards
 from jaxgpu._rnn import cuda
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.rnn import Recurrence
@@ -38,7 +37,7 @@ class TestCase(rnn_problem.TestCase):
             self.check(case.problem)
 
 
-@harness.needs_on_chip_kernels
+@harness.needs_gpu
 class ResidentTest(TestCase):
     implementation = "cuda"
 
@@ -68,7 +67,7 @@ class ResidentTest(TestCase):
         self.check(problem)
 
 
-@harness.needs_on_chip_kernels
+@harness.needs_gpu
 class WideTest(TestCase):
     implementation = "cuda"
 
@@ -207,8 +206,6 @@ class PortableTest(TestCase):
 
     @parameterized.parameters(*rnn_tilings.wide())
     def test_narrow_layers_through_l2(self, case):
-        if not _cards.EXPERIMENTAL:
-            self.skipTest("needs JAXGPU_EXPERIMENTAL=1")
         self.check_case(case)
 
     @parameterized.product(cell=("lstm", "gru", "tanh"), dtype=("float16", "bfloat16"))
@@ -237,12 +234,7 @@ class PortableTest(TestCase):
     def test_tiny(self, cell, dtype, precision, hidden):
         problem = Problem(cell, dtype, 30, 21, 9, hidden, precision=precision, pair=True)
         problem = problem.but(**EVERYTHING)
-        train = functools.partial(problem.train, implementation="portable")
-        if _cards.EXPERIMENTAL:  # The resident kernel may then be the cheaper.
-            self.check_case(rnn_tilings.Case(problem, {"kernel": ["tiny"]}, portable=True))
-        else:
-            self.assert_both_passes_take("tiny", train, *problem.data)
-            self.check(problem)
+        self.check_case(rnn_tilings.Case(problem, {"kernel": ["tiny"]}, portable=True))
 
 
 @harness.needs_gpu
@@ -261,12 +253,12 @@ class KernelTest(TestCase):
         data, expected = problem.repeated(
             np.arange(batch) * 30 // batch, (arguments, masks | {"lengths": lengths}, cotangents)
         )
-        implementation = "portable" if kernel in ("tiny", "stepwise") else "cuda"
-        train = jax.jit(functools.partial(problem.train, implementation=implementation))
-        if harness.ON_HOPPER and not (_cards.EXPERIMENTAL and kernel == "stepwise"):
-            self.assert_both_passes_take(kernel, train, *data)
-        train(*problem.but(batch=batch).data)  # Leaves other results in the next call's memory.
-        self.check(problem, train(*data), expected)
+        case = rnn_tilings.Case(problem.but(batch=batch), {"kernel": [kernel]})
+        self.skip_unless_planned(case)
+        train = jax.jit(functools.partial(problem.train, implementation="cuda"))
+        with case.forced():
+            train(*case.problem.data)  # Leaves other results in the next call's memory.
+            self.check(problem, train(*data), expected)
 
     def test_two_hundred_thousand_steps(self):
         """The layer forgets quickly, so the oracle need only run over the end."""
@@ -312,7 +304,7 @@ class KernelTest(TestCase):
 
     @harness.needs_gpu_memory(50)
     def test_a_workspace_of_two_to_the_32_bytes(self):
-        self.check_last_rows("portable", 2**24, 3, "" if _cards.EXPERIMENTAL else "stepwise")
+        self.check_last_rows("portable", 2**24, 3, "")
 
     def check_last_rows(self, implementation, rows, steps, kernel):
         hidden = 64

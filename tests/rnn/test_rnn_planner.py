@@ -51,16 +51,9 @@ class PlannerTest(harness.TestCase):
         self.assertEqual(self.plan(hidden=2113, **problem).kernel, "stepwise")
         self.assertEqual(self.plan(slice_of_a_card(), hidden=600, **problem).kernel, "stepwise")
 
-    @parameterized.parameters(*OTHER_CARDS)
-    def test_other_gpus_take_only_what_has_been_run_unless_asked(self, name):
-        for hidden in 64, 256, 640:
-            plan = self.plan(harness.card(name), hidden=hidden)
-            self.assertEqual((plan.kernel, plan.tensor_cores), ("stepwise", name != "T4"))
-        self.assertEqual(self.plan(harness.card(name), hidden=32).kernel, "tiny")
-
     @parameterized.product(name=OTHER_CARDS, dtype=DTYPES, backward=(False, True))
     def test_other_gpus_can_keep_the_weights_on_chip_at_every_width(self, name, **problem):
-        device = harness.card(name, with_experiments=True)
+        device = harness.card(name)
         for cell, hidden in itertools.product(CELLS, range(33, 641, 13)):
             plan = self.plan(device, cell=cell, hidden=hidden, batch=8, **problem)
             self.assertIn(plan.kernel, ("resident", "wide"), (cell, hidden))
@@ -74,9 +67,7 @@ class PlannerTest(harness.TestCase):
     )
     def test_the_widest_resident_layer_of_each_card(self, name, dtype, hidden, most_blocks):
         def cluster_sizes(hidden):
-            plans = self.plans(
-                harness.card(name, with_experiments=True), dtype=dtype, hidden=hidden
-            )
+            plans = self.plans(harness.card(name), dtype=dtype, hidden=hidden)
             return {p.width // p.block_units for p, _ in plans if p.kernel == "resident"}
 
         self.assertEqual(max(cluster_sizes(hidden)), most_blocks)
@@ -84,12 +75,12 @@ class PlannerTest(harness.TestCase):
 
     @parameterized.parameters(("float16", True), ("bfloat16", False), ("float32", False))
     def test_turing_streams_only_float16_through_its_tensor_cores(self, dtype, tensor_cores):
-        plan = self.plan(harness.card("T4", with_experiments=True), dtype=dtype, hidden=2000)
+        plan = self.plan(harness.card("T4"), dtype=dtype, hidden=2000)
         self.assertEqual((plan.kernel, plan.tensor_cores), ("stepwise", tensor_cores))
 
     def test_portable_plans_are_an_a100s(self):
-        a100 = harness.card("A100", with_experiments=True)
-        hopper = harness.card("H100", with_experiments=True).pretending(a100)
+        a100 = harness.card("A100")
+        hopper = harness.card("H100").pretending(a100)
         for hidden in 64, 128, 256, 1024, 2500:
             ours, theirs = (
                 self.plan(hopper, hidden=hidden, portable=True),
@@ -99,10 +90,9 @@ class PlannerTest(harness.TestCase):
 
     def test_the_gpu_tests_reach_each_link_of_older_gpus(self):
         for name in "T4", "A100", "RTX4090":
-            device = harness.card(name, with_experiments=True)
-            with harness.experimental():
-                for case in rnn_tilings.wide():
-                    self.assertTrue(case.has_both_passes(device), (name, case))
+            device = harness.card(name)
+            for case in rnn_tilings.wide():
+                self.assertTrue(case.has_both_passes(device), (name, case))
             reached = [bool(rnn_tilings.resident(device, tiling)) for tiling in range(6)]
             self.assertEqual(reached, [True] * 5 + [False], name)
 

@@ -10,7 +10,6 @@ import sys
 import unittest
 from importlib import metadata
 from pathlib import Path
-from unittest import mock
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 # XLA would spend most of a run tuning and compiling. XLA_FLAGS="" tests with its defaults.
@@ -44,10 +43,6 @@ USUAL_EMITTERS = {_EMITTERS: True} if _EMITTERS in os.environ["XLA_FLAGS"] else 
 
 needs_gpu = unittest.skipUnless(ON_GPU, "needs an NVIDIA GPU")
 needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
-needs_on_chip_kernels = unittest.skipUnless(
-    ON_HOPPER or (ON_GPU and _cards.EXPERIMENTAL),
-    "needs a Hopper GPU, or any other with JAXGPU_EXPERIMENTAL=1",
-)
 
 
 # What is not installed is skipped, unless the environment says that it must be there.
@@ -59,15 +54,9 @@ except RuntimeError:
 needs_extension = unittest.skipUnless(HAS_EXTENSION, "needs the CUDA kernels to be built")
 
 
-def experimental(allowed=True):
-    """Within it, lowering and the named cards are as JAXGPU_EXPERIMENTAL would make them."""
-    return mock.patch.object(_cards, "EXPERIMENTAL", allowed)
-
-
-def card(name, *, with_experiments=False):
+def card(name):
     """What planners know of a card that need not be here."""
-    with experimental(with_experiments):
-        return loader.facts_of(_cards.named("card", name))
+    return loader.facts_of(_cards.named("card", name))
 
 
 def has(package):

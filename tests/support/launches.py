@@ -106,19 +106,18 @@ def tokens():
 
 @functools.cache
 def every_call():
-    with harness.experimental():
-        return [c for p in (*recurrences(), *products(), *tokens()) for c in calls_of(*p)]
+    return [c for p in (*recurrences(), *products(), *tokens()) for c in calls_of(*p)]
 
 
-def device(card, portable, with_experiments=True):
-    whole = harness.card(card, with_experiments=with_experiments)
+def device(card, portable):
+    whole = harness.card(card)
     return whole.portable() if portable else whole
 
 
 @functools.cache
-def every_launch(card, portable, with_experiments=True):
+def every_launch(card, portable):
     """For each kernel that a planner can choose on this card, its largest launch."""
-    facts, largest = device(card, portable, with_experiments), {}
+    facts, largest = device(card, portable), {}
     for launch in (launch for call in every_call() for launch in of_every_schedule(call, facts)):
         largest[launch.kernel] = max(
             launch, largest.get(launch.kernel, launch), key=lambda x: x.shared_bytes
