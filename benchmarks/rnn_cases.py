@@ -38,17 +38,6 @@ def beside_the_scan(name: str, workload: Workload, seeds: int | None = None) -> 
     return Case(name, "the scan", *programs, data)
 
 
-def portable(name: str, mode: str) -> Case:
-    """The general kernels, in float16."""
-    workload = WORKLOADS[name]
-    ours = functools.partial(contenders.jaxgpu_layer, implementation="portable")
-    programs = (
-        contenders.jax_program(layer, workload.cell, mode == "training")
-        for layer in (ours, contenders.scan_layer)
-    )
-    return Case(f'{name}, `"portable"`, {mode}', "the scan", *programs, workload.data("float16"))
-
-
 def with_masks(name: str, halved: bool = False) -> Case:
     """Training in float16. Unless they are halved, lengths are full and no work can be skipped."""
     workload = WORKLOADS[name]
@@ -110,11 +99,6 @@ def main() -> None:
         beside_the_scan("rl-policy, `vmap` over 64 seeds", WORKLOADS["rl-policy"], seeds=64),
         beside_the_scan("LSTM of 1024, T = 64, B = 512", Workload("lstm", 1, 64, 512, 1024, 1024)),
         beside_the_scan("GRU of 2816, T = 64, B = 32", Workload("gru", 1, 64, 32, 2816, 2816)),
-        *(
-            portable(name, mode)
-            for name in ("rl-policy", "gru-512", "rnnt")
-            for mode in ("forward", "training")
-        ),
         *map(rollout, ("float16", "float32")),
     ]
 

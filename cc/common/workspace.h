@@ -23,6 +23,8 @@ class Workspace {
     return used_ <= capacity_ ? data_ + start : nullptr;
   }
 
+  int64_t capacity() const { return capacity_; }
+
   Status check() const {
     if (used_ <= capacity_) return {};
     return invalid_argument("workspace must hold ", used_, " bytes, got ", capacity_);

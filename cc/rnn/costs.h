@@ -32,11 +32,11 @@ struct Costs {
   double resident_forward_store_rate = 8;
   double resident_backward_store_rate = 4.4;
 
-  double wide_start = 3000;
-  double wide_load_rate = 7;  // Of weights.
-  double wide_link = 1700;    // The trip through L2, and the cells.
+  double wide_start = 5000;
+  double wide_load_rate = 12;  // Of weights.
+  double wide_link = 1850;     // The trip through L2, and the cells.
   double wide_operand_rate = 29;
-  double wide_mma = 2.3;  // One instruction.
+  double wide_mma = 2.5;  // One instruction.
   double wide_scaled_factor = 1.3;
 
   double streaming_start = 28000;

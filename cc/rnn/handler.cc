@@ -57,7 +57,7 @@ class Job {
     const int64_t for_wide = limits_.has_ring ? wide::ring_bytes(problem_, pass) : 0;
     const int64_t for_others = limits_.may_stream ? streaming::ScratchBytes(problem_, pass).total()
                                                   : stepwise::scratch_bytes(problem_, pass);
-    scratch_ = call.workspace().take(std::max(for_wide, for_others));
+    scratch_ = {call.workspace().take(std::max(for_wide, for_others)), call.workspace().capacity()};
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
@@ -134,7 +134,7 @@ class Job {
   bool portable_ = false;
   Limits limits_;
   std::optional<int> schedule_;
-  void* scratch_ = nullptr;
+  Scratch scratch_ = {};
 };
 
 class Forward : Job {

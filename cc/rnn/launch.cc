@@ -26,8 +26,12 @@ class Launcher {
       kForward ? "jaxgpu::rnn::ForwardArgs" : "jaxgpu::rnn::BackwardArgs";
 
  public:
-  Launcher(const Args& args, void* scratch, Queue& queue)
-      : args_(args), p_(args.problem), scratch_(scratch), queue_(queue) {}
+  Launcher(const Args& args, Scratch scratch, Queue& queue)
+      : args_(args),
+        p_(args.problem),
+        scratch_(scratch.data),
+        scratch_bytes_(scratch.bytes),
+        queue_(queue) {}
 
   Status operator()(const tiny::Schedule& schedule) const {
     const std::string layout = variant("jaxgpu::rnn::tiny::Layout", schedule.exact, p_.pitch);
@@ -50,11 +54,16 @@ class Launcher {
 
   Status operator()(const wide::Schedule& schedule) const {
     const wide::Geometry g = wide::geometry(p_, kPass, schedule.rows, instructions());
-    const wide::Assignment assignment = {schedule, g, scratch_,
+    const int64_t slot_bytes = int64_t{schedule.teams} * g.slot_bytes;  // Of all the rings.
+    const int slots =
+        wide::kLongRing * slot_bytes <= scratch_bytes_ ? wide::kLongRing : wide::kShortRing;
+    const wide::Assignment assignment = {schedule,
+                                         g,
+                                         scratch_,
+                                         slots,
                                          static_cast<int>(ceil_div(p_.batch, schedule.rows)),
                                          wide::job_count(p_, schedule.rows)};
-    const int64_t ring_bytes = int64_t{wide::kRingSlots} * schedule.teams * g.slot_bytes;
-    JAXGPU_TRY(queue_.fill(scratch_, wide::kEmpty & 0xff, ring_bytes));
+    JAXGPU_TRY(queue_.fill(scratch_, wide::kEmpty & 0xff, slots * slot_bytes));
 
     Grid grid = {schedule.teams * g.blocks, on_chip_threads(instructions()), g.shared_bytes()};
     grid.together = true;
@@ -172,16 +181,17 @@ class Launcher {
   const Args& args_;
   const Problem& p_;
   void* scratch_;
+  int64_t scratch_bytes_;
   Queue& queue_;
 };
 
 }  // namespace
 
-Status run(const ForwardArgs& args, const Plan& plan, void* scratch, Queue& queue) {
+Status run(const ForwardArgs& args, const Plan& plan, Scratch scratch, Queue& queue) {
   return std::visit(Launcher(args, scratch, queue), plan);
 }
 
-Status run(const BackwardArgs& args, const Plan& plan, void* scratch, Queue& queue) {
+Status run(const BackwardArgs& args, const Plan& plan, Scratch scratch, Queue& queue) {
   return std::visit(Launcher(args, scratch, queue), plan);
 }
 

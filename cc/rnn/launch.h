@@ -23,9 +23,14 @@ struct Schedule {
 using Plan =
     std::variant<tiny::Schedule, Schedule, wide::Schedule, streaming::Schedule, stepwise::Schedule>;
 
-// The problem needs at least one row and one unit, and the plan comes from the planner. `scratch`
-// holds what the plan's kernel asks for in its tiling header.
-Status run(const ForwardArgs&, const Plan&, void* scratch, Queue&);
-Status run(const BackwardArgs&, const Plan&, void* scratch, Queue&);
+// It holds at least what the plan's kernel asks for in its tiling header.
+struct Scratch {
+  void* data;
+  int64_t bytes;
+};
+
+// The problem needs at least one row and one unit, and the plan comes from the planner.
+Status run(const ForwardArgs&, const Plan&, Scratch, Queue&);
+Status run(const BackwardArgs&, const Plan&, Scratch, Queue&);
 
 }  // namespace jaxgpu::rnn

@@ -57,7 +57,7 @@ class Listing {
       if (g.shared_bytes() > device_.shared_bytes) continue;
       const int64_t most =
           std::min({int64_t{device_.multiprocessors / g.blocks}, wide::job_count(problem_, rows),
-                    wide::ring_bytes(problem_, pass_) / wide::kRingSlots / g.slot_bytes});
+                    wide::ring_bytes(problem_, pass_) / wide::kShortRing / g.slot_bytes});
       for (int teams = 1; teams <= most; ++teams) plans.push_back(wide::Schedule{rows, teams});
     }
   }

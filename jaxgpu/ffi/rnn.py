@@ -30,6 +30,7 @@ SLOTS = GATES | {"gru": 4}  # Pre-activations: a GRU keeps the halves of its thi
 
 _UNIT_ALIGNMENT = 8
 _WIDE_PITCHES = range(33, 2561)
+_RING_SLOTS = 8  # The kernel can do with 4, as stored programs have, but then takes more fences.
 _LEAST_STREAMED_PITCH, _LEAST_STREAMED_CELLS = 256, 2**16
 
 
@@ -97,11 +98,11 @@ class Recurrence:
         if self._may_stream:
             transposed_weights = 0 if backward else gates * pitch * pitch * size
             needed += self.layers * (transposed_weights + 32 * ceil_div(self.batch, 64))
-        if self._has_ring:  # 4 slots of 32 rows for each team.
+        if self._has_ring:  # Slots of 32 rows for each team.
             most_teams = max(80 // ceil_div(pitch, 32), 4)
             teams = min_dim(self.layers * ceil_div(self.batch, 32), most_teams)
             slabs = ceil_div(pitch, 32) * (gates if backward else 1)
-            needed = max_dim(needed, teams * 4 * 32 * slabs * (72 if size == 4 else 64))
+            needed = max_dim(needed, teams * _RING_SLOTS * 32 * slabs * (72 if size == 4 else 64))
         return needed
 
     def residuals(self) -> Shapes:

@@ -96,6 +96,17 @@ class WideTest(TestCase):
         problem = Problem(cell, dtype, 9, batch, 16, hidden, time_major=True, state=True)
         self.check_wide(problem)
 
+    @parameterized.product(slots=(4, 8), implementation=("cuda", "portable"))
+    def test_rings_of_each_length_over_many_laps(self, slots, implementation):
+        """Stored programs have room for only four slots."""
+        problem = Problem("gru", "float16", 37, 32, 9, 520, **EVERYTHING)
+        case = rnn_tilings.Case(problem, {"kernel": ["wide"], "rows": [32]}, portable=True)
+        self.skip_unless_planned(case)
+        train = functools.partial(problem.train, implementation=implementation)
+        with mock.patch("jaxgpu.ffi.rnn._RING_SLOTS", slots), case.forced():
+            self.check(problem, jax.jit(train)(*problem.data))
+            self.assertEqual(harness.differences(train, problem.data, repeats=200), 0)
+
     def test_float32_keeps_its_range(self):
         """The tensor cores see only float16, with a scale for each unit, and each row and step."""
         problem = Problem("relu", "float32", 6, 4, 8, 520, biases=(), state=True)

@@ -191,8 +191,9 @@ class CasesTest(harness.TestCase):
 
         everywhere = {"tiny FMA", "packing", "row-gather", "LayerNorm"}
         on_hopper = {"resident", "wide", "streaming", "stepwise", "wgmma"}
+        on_turing = {"resident", "wide", "stepwise", "stepwise FMA", "mma.sync", "FMA"}
         self.assertEqual(kinds("H100"), everywhere | on_hopper)
-        self.assertEqual(kinds("T4"), everywhere | {"stepwise FMA", "FMA"})
+        self.assertEqual(kinds("T4"), everywhere | on_turing)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ struct Launch : Assignment {
 
   template <class L>
   __device__ typename L::Ring ring() const {
-    return {rings, team(), schedule.rows, geometry};
+    return {rings, ring_slots, team(), schedule.rows, geometry};
   }
 
   // Calls visit(corner, span) for each of the team's jobs. They are neighbours, so that they mostly
@@ -119,7 +119,7 @@ class Multiplier {
     }
     store(sums);
     handover<L>(launch_, kSumsWritten).signal();
-    fence_acquire();  // For the ring. It waits here, while the cells work.
+    if (ring_.starts_a_period(round - 1)) fence_acquire();  // It waits here, while the cells work.
     handover<L>(launch_, kSumsRead).await(round % 2);  // Polling any sooner would only crowd L2.
   }
 
@@ -277,8 +277,8 @@ class CellPort {
 #pragma unroll
     for (uint32_t& word : empty.words) word = kEmpty;
 #pragma unroll
-    for (int gate = 0; gate < kSent; ++gate) put(step + 2, gate, empty, kEmpty);
-    fence_release();
+    for (int gate = 0; gate < kSent; ++gate) put(step - 2, gate, empty, kEmpty);
+    if (ring_.starts_a_period(first_round_ + step)) fence_release();
   }
 
   __device__ void await_sums(int step) const {

@@ -6,9 +6,13 @@
 //
 // A block that sends round r has read all of r - 1. Every block computed that from its last reads
 // of r - 2, so none of those reads can still be to come. The sender empties its own part of that
-// slot, which round r + 2 will use, and passes a release fence before it sends r + 1. A reader
-// that has seen r + 1 passes an acquire fence before it polls for r + 2. So it finds the slot empty
-// or new, and never as it was in round r - 2.
+// slot, which round r + S - 2 will use if there are S slots.
+//
+// A fence takes about as long as a step, so there is only one of each kind in a period of P rounds,
+// with P <= S - 3. Senders pass a release fence after they send a round f that starts a period, and
+// f <= r + P - 1 for the first such round from r. A reader passes an acquire fence after it has
+// seen f + 1, which is at most r + S - 3. So when it polls for r + S - 2 it finds the slot empty or
+// new, and never as it was in round r - 2.
 #pragma once
 
 #include "common/device/memory.cuh"
@@ -38,8 +42,9 @@ __device__ __forceinline__ LineScale scale_for(uint32_t largest) {
 template <int kTiles>
 class Ring {
  public:
-  __device__ Ring(void* rings, int team, int rows, const Geometry& g)
-      : slots_(static_cast<std::byte*>(rings) + team * kRingSlots * g.slot_bytes),
+  __device__ Ring(void* rings, int length, int team, int rows, const Geometry& g)
+      : slots_(static_cast<std::byte*>(rings) + team * length * g.slot_bytes),
+        length_(length),
         rows_(rows),
         slabs_(g.slabs),
         slot_bytes_(g.slot_bytes) {}
@@ -59,12 +64,18 @@ class Ring {
 
   // Rounds count on from one job to the next.
   __device__ std::byte* slot(uint32_t round) const {
-    return slots_ + round % kRingSlots * slot_bytes_;
+    return slots_ + (round & (length_ - 1)) * slot_bytes_;
+  }
+
+  // The period is 1 for a short ring, and 4 for a long one.
+  __device__ bool starts_a_period(uint32_t round) const {
+    static_assert(kShortRing == 4 && kLongRing == 8);
+    return length_ == kShortRing || round % 4 == 0;
   }
 
  private:
   std::byte* slots_;
-  int rows_, slabs_, slot_bytes_;
+  int length_, rows_, slabs_, slot_bytes_;
 };
 
 // These go to L2, where every block sees the same. Each word arrives whole.

@@ -18,7 +18,8 @@ namespace jaxgpu::rnn::wide {
 inline constexpr int kUnits = 16;
 inline constexpr int kSlabDepth = 32;
 inline constexpr int kMaxRows = 32;
-inline constexpr int kRingSlots = 4;
+// A ring is long if the workspace has room for that. It then needs fewer fences.
+inline constexpr int kShortRing = 4, kLongRing = 8;  // Slots.
 inline constexpr uint32_t kEmpty = ~0u;  // A word of the ring that nothing has been posted to.
 
 // The layers that get a ring. Which of them fit is for the planner to say.
@@ -112,17 +113,18 @@ struct Assignment {
   Schedule schedule;
   Geometry geometry;
   void* rings;
+  int ring_slots;
   int layer_jobs;
   int64_t jobs;
 };
 
-// Room for four teams of the most rows, or for as many as fill 160 multiprocessors. It follows from
-// the shapes alone, and the planner takes only the schedules that fit in it.
+// Short rings for four teams of the most rows, or for as many as fill 160 multiprocessors. This
+// follows from the shapes alone, and the planner takes only the schedules that fit in it.
 inline int64_t ring_bytes(const Problem& problem, Pass pass) {
   if (problem.pitch < kLeastPitch || problem.pitch > kMostPitch) return 0;
   const Geometry g = geometry(problem, pass, kMaxRows, {Instructions::kAmpere});
   const int64_t teams = problem.layers() * ceil_div(problem.batch, kMaxRows);
-  return std::min<int64_t>(teams, std::max(160 / g.blocks, 4)) * kRingSlots * g.slot_bytes;
+  return std::min<int64_t>(teams, std::max(160 / g.blocks, 4)) * kShortRing * g.slot_bytes;
 }
 
 inline int64_t job_count(const Problem& problem, int rows) {
