@@ -15,6 +15,11 @@ import jaxgpu
 from jaxgpu._selftest.case import Case, Function, Input
 from jaxgpu._timing import by_the_clock
 
+# Tuning products takes most of XLA's time. What is timed is tuned, but without XLA's own check of
+# each candidate's results.
+_TUNED = {"xla_gpu_autotune_level": 2}
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 class Programs(NamedTuple):
     ours: jax.stages.Compiled
@@ -69,13 +74,13 @@ def compile_case(case: Case) -> Programs:
     """It needs no data, and any thread may call it."""
     shapes = shapes_of(inputs_of(case))
     ours, plain = (
-        jax.jit(functools.partial(train, function)).lower(*shapes).compile()
+        jax.jit(functools.partial(train, function)).lower(*shapes).compile(_TUNED)
         for function in (case.ours, case.plain)
     )
     actual = shapes_of(ours.out_info)
     with jax.enable_x64():
-        errors = jax.jit(functools.partial(_errors, case.plain)).lower(actual, *shapes).compile()
-    return Programs(ours, plain, errors)
+        errors = jax.jit(functools.partial(_errors, case.plain)).lower(actual, *shapes)
+        return Programs(ours, plain, errors.compile(_UNTUNED))
 
 
 def _errors(plain: Function, actual: Any, arguments: Any, indices: Any, cotangents: Any) -> Any:

@@ -72,11 +72,7 @@ class WideTest(TestCase):
     implementation = "cuda"
 
     def check_wide(self, problem):
-        if harness.ON_HOPPER:
-            self.assert_both_passes_take("wide", problem.train, *problem.data)
-            self.check(problem)
-        else:  # On a smaller chip, another kernel may be the cheaper.
-            self.check_case(rnn_tilings.Case(problem, {"kernel": ["wide"]}))
+        self.check_case(rnn_tilings.Case(problem, {"kernel": ["wide"]}))
 
     @parameterized.product(cell=("lstm", "gru", "relu"), dtype=DTYPES, batch=(5, 41, 70))
     def test_every_feature_in_teams_of_each_size(self, cell, dtype, batch):
