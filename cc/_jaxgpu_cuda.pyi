@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+HEADERS: str
 JAXLIB_VERSION: str  # Whose FFI headers the handlers were built with.
 RNN_TILINGS: int
 RNN_COSTS: list[float]  # The constants of cc/rnn/costs.h, in order.

@@ -19,6 +19,7 @@
 #include "rnn/handler.h"
 #include "rnn/planner.h"
 #include "runtime/bindings.h"
+#include "scan/handler.h"
 #include "tokens/handler.h"
 
 namespace jaxgpu {
@@ -29,7 +30,8 @@ using namespace nb::literals;
 
 std::vector<Target> all_targets() {
   std::vector<Target> all;
-  for (const auto& family : {conv::targets(), gemm::targets(), rnn::targets(), tokens::targets()}) {
+  for (const auto& family :
+       {conv::targets(), gemm::targets(), rnn::targets(), scan::targets(), tokens::targets()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;

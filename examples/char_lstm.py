@@ -1,4 +1,7 @@
-"""Trains a two-layer character LSTM, and times it beside the same model on lax.scan."""
+"""Trains a two-layer character LSTM, and times it beside the same model on lax.scan.
+
+With --cell, the layers are one of the plain-JAX cells in cells.py, which jaxgpu.scan compiles.
+"""
 
 import argparse
 import functools
@@ -17,8 +20,10 @@ from tqdm import trange
 
 import corpus
 import jaxgpu
+from cells import CELLS
+from char_layers import Layers, ScannedCell, StockLSTM
 
-Layer = Callable[[jax.Array, jaxgpu.RNNWeights], jax.Array]  # [T, B, D] -> [T, B, H]
+Layer = Callable[[jax.Array, Any], jax.Array]  # [T, B, D] -> [T, B, H]
 
 GPU_SIZES = {"steps": 1000, "hidden": 256, "batch": 64, "length": 256}
 CPU_SIZES = {"steps": 300, "hidden": 64, "batch": 16, "length": 48}
@@ -32,43 +37,20 @@ LOSS_SCALE = 4096.0
 
 class Model(NamedTuple):
     embedding: jax.Array
-    layers: list[jaxgpu.RNNWeights]
+    layers: list[Any]  # Each one's weights.
     readout: jax.Array
     readout_bias: jax.Array
 
 
-def init_model(key: jax.Array, vocabulary: int, hidden: int) -> Model:
+@functools.partial(jax.jit, static_argnames=("layers", "vocabulary", "hidden"))
+def init_model(key: jax.Array, layers: Layers, vocabulary: int, hidden: int) -> Model:
     keys = jax.random.split(key, 4)
     return Model(
         embedding=jax.random.normal(keys[0], (vocabulary, EMBEDDING_SIZE)),
-        layers=[
-            jaxgpu.RNNWeights.init(keys[1], "lstm", EMBEDDING_SIZE, hidden),
-            jaxgpu.RNNWeights.init(keys[2], "lstm", hidden, hidden),
-        ],
+        layers=[layers.init(keys[1], EMBEDDING_SIZE, hidden), layers.init(keys[2], hidden, hidden)],
         readout=jax.random.normal(keys[3], (hidden, vocabulary)) * hidden**-0.5,
         readout_bias=jnp.zeros(vocabulary),
     )
-
-
-def jaxgpu_layer(x: jax.Array, weights: jaxgpu.RNNWeights, implementation: Any) -> jax.Array:
-    return jaxgpu.lstm(x, weights, time_major=True, implementation=implementation)[0]
-
-
-def scan_layer(x: jax.Array, weights: jaxgpu.RNNWeights) -> jax.Array:
-    """The layer as one would tune it in plain JAX: one input projection, and an unrolled loop."""
-    w = jax.tree.map(lambda a: a.astype(x.dtype), weights)
-
-    def step(state: Any, projection: jax.Array) -> Any:
-        h, c = state
-        i, f, g, o = jnp.split(projection + h @ w.w_hh, 4, axis=-1)
-        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-        h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return (h, c), h
-
-    zero = jnp.zeros((x.shape[1], w.w_hh.shape[0]), x.dtype)
-    projections = x @ w.w_ih + (w.b_ih + w.b_hh)[None, None]
-    unroll = 1 if jax.default_backend() == "cpu" else 8
-    return jax.lax.scan(step, (zero, zero), projections, unroll=unroll)[1]
 
 
 def loss(model: Model, windows: jax.Array, layer: Layer, dtype: Any) -> jax.Array:
@@ -92,22 +74,22 @@ def make_update(optimizer: optax.GradientTransformation, layer: Layer, dtype: An
     return update
 
 
-@functools.partial(jax.jit, static_argnames=("count", "dtype", "implementation"))
+@functools.partial(jax.jit, static_argnames=("count", "dtype", "layers"))
 def generate(
-    model: Model, key: jax.Array, first: int, count: int, dtype: Any, implementation: Any
+    model: Model, key: jax.Array, first: int, count: int, dtype: Any, layers: Layers
 ) -> jax.Array:
     def step(carry: Any, key: jax.Array) -> Any:
         token, states = carry
         x, new_states = model.embedding[token].astype(dtype), []
         for weights, state in zip(model.layers, states, strict=True):
-            x, state = jaxgpu.lstm_step(x, weights, state, implementation=implementation)
+            x, state = layers.step(x, weights, state)
             new_states.append(state)
         logits = x.astype(jnp.float32) @ model.readout + model.readout_bias
         token = jax.random.categorical(key, logits / 0.7)
         return (token, new_states), token
 
-    states = [weights.zero_state(()) for weights in model.layers]
-    return jax.lax.scan(step, (first, states), jax.random.split(key, count))[1]
+    states = [layers.start(weights, dtype) for weights in model.layers]
+    return layers.scan(step, (first, states), jax.random.split(key, count))[1]
 
 
 def windows_at(tokens: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
@@ -125,6 +107,11 @@ def milliseconds(update: Any, *arguments: Any) -> float:
     return statistics.median(times[1:])  # The first includes compiling.
 
 
+def what_runs(fn: Callable[..., Any], *arguments: Any) -> list[str]:
+    """What `jaxgpu.explain` says, without shapes or repeats."""
+    return list(dict.fromkeys(line.partition(";")[0] for line in jaxgpu.explain(fn, *arguments)))
+
+
 def train(text: str, options: argparse.Namespace) -> None:
     dtype = jnp.float16 if jax.default_backend() == "gpu" else jnp.float32
     alphabet, tokens = np.unique(
@@ -135,17 +122,19 @@ def train(text: str, options: argparse.Namespace) -> None:
     starts = np.unique(np.linspace(0, len(held_out) - length - 1, 256).astype(int))
     held_out = windows_at(held_out, starts, length)
 
-    layer = functools.partial(jaxgpu_layer, implementation=options.implementation)
+    layers: Layers = StockLSTM(options.implementation)
+    if options.cell:
+        layers = ScannedCell(options.cell, options.implementation)
     schedule = optax.cosine_decay_schedule(min(1.0 / options.hidden, 0.02), options.steps, 0.05)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=0.1))
     optimizer = optax.apply_if_finite(optimizer, 100)  # Skips a step that overflows float16.
-    update = make_update(optimizer, layer, dtype)
-    evaluate = jax.jit(lambda model, windows: loss(model, windows, layer, dtype))
+    update = make_update(optimizer, layers.run, dtype)
+    evaluate = jax.jit(lambda model, windows: loss(model, windows, layers.run, dtype))
 
     init_key, sample_key = jax.random.split(jax.random.key(options.seed))
-    model = jax.jit(init_model, static_argnums=(1, 2))(init_key, len(alphabet), options.hidden)
+    model = init_model(init_key, layers, len(alphabet), options.hidden)
     moments = jax.jit(optimizer.init)(model)
-    print(f"Model: 2 x {options.hidden} LSTM in {dtype.dtype}, {len(alphabet)} characters")
+    print(f"Model: 2 x {options.hidden} {layers.name} in {dtype.dtype}, {len(alphabet)} characters")
     print(f"Device: {jax.devices()[0].device_kind}")
     before = float(evaluate(model, held_out))
 
@@ -161,14 +150,19 @@ def train(text: str, options: argparse.Namespace) -> None:
     after = float(evaluate(model, held_out))
     print(f"Held-out loss: {after:.3f} nats a character ({before:.3f} before training)")
 
-    sample = generate(model, sample_key, training[0], 400, dtype, options.implementation)
+    write = functools.partial(generate, first=training[0], count=400, dtype=dtype, layers=layers)
+    sample = write(model, sample_key)
     print("\nSample:\n" + "".join(map(chr, alphabet[np.asarray(sample)])) + "\n")
 
-    calls = jaxgpu.explain(update, model, moments, windows) or ["lstm: plain-JAX reference"]
-    for call in dict.fromkeys(line.partition(";")[0] for line in calls):
+    calls = what_runs(update, model, moments, windows)
+    for call in calls or [f"{layers.name.lower()}: plain-JAX reference"]:
         print(f"Implementation: {call}")
+    if options.cell:
+        for call in what_runs(write, model, sample_key):
+            print(f"Sampling: {call}")
     ours = milliseconds(update, model, moments, windows)
-    scan = milliseconds(make_update(optimizer, scan_layer, dtype), model, moments, windows)
+    peer = make_update(optimizer, layers.run_on_lax_scan, dtype)
+    scan = milliseconds(peer, model, moments, windows)
     print(f"Step time: {ours:.2f} ms with jaxgpu, {scan:.2f} ms with lax.scan ({scan / ours:.1f}x)")
 
 
@@ -186,6 +180,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, help="text (default: Python's help pages)")
     parser.add_argument("--encoding", help="default: a guess, which is printed. Name an 8-bit one.")
+    parser.add_argument("--cell", choices=CELLS, help="default: jaxgpu.lstm")
     parser.add_argument("--implementation", choices=("cuda", "portable", "jax"))
     parser.add_argument("--seed", type=seed, default=1)
     on_gpu = jax.default_backend() == "gpu"

@@ -15,6 +15,7 @@ from jaxgpu._gemm.prepared import Prepared, prepare
 from jaxgpu._inspect import explain, residual_bytes, workspace_bytes
 from jaxgpu._rnn.api import elman, elman_step, gru, gru_step, lstm, lstm_step
 from jaxgpu._rnn.weights import Layers, LSTMState, RNNWeights
+from jaxgpu._scan.api import fuse_scans, scan
 from jaxgpu._tokens.api import remove_padding, restore_padding, slice_layer_norm, slice_tokens
 from jaxgpu.ffi.derivatives import RESIDUALS
 
@@ -36,6 +37,7 @@ __all__ = [
     "elman",
     "elman_step",
     "explain",
+    "fuse_scans",
     "gru",
     "gru_step",
     "lstm",
@@ -45,6 +47,7 @@ __all__ = [
     "remove_padding",
     "residual_bytes",
     "restore_padding",
+    "scan",
     "slice_layer_norm",
     "slice_tokens",
     "with_precision",

@@ -75,7 +75,12 @@ def like(device: Any) -> Card:
     return (namesakes or no_newer or CARDS[:1])[-1]
 
 
+def gpu_of(backend: Any) -> Any:
+    """Its first device, or None if that is no NVIDIA GPU."""
+    devices = backend.local_devices() if backend else []
+    return devices[0] if devices and is_nvidia(devices[0]) else None
+
+
 def of_backend(backend: Any) -> Card:
     """For a CUDA program. One that is exported, or lowered without a GPU, is made for an H100."""
-    devices = backend.local_devices() if backend else []
-    return like(devices[0]) if devices and is_nvidia(devices[0]) else H100
+    return like(gpu) if (gpu := gpu_of(backend)) else H100

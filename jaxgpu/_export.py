@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxgpu.ffi import conv, gemm, rnn, tokens
+from jaxgpu.ffi import conv, gemm, rnn, scan, tokens
 
 _TARGETS = (
     rnn.FORWARD,
@@ -10,6 +10,8 @@ _TARGETS = (
     gemm.MATMUL,
     gemm.PREPARE,
     conv.CONV2D,
+    scan.LOOP,
+    scan.FITS,
     tokens.SLICE,
     tokens.PADDING,
     tokens.LAYER_NORM_FORWARD,

@@ -12,6 +12,8 @@ from jax.extend import core
 
 from jaxgpu import _cards, _source
 from jaxgpu._rewrite import deferred, kinds, tracing
+from jaxgpu._rewrite.loops import LoopSite
+from jaxgpu._scan import routing as scans
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.primitive import Call
 
@@ -27,8 +29,10 @@ def workspace_bytes(fn: Callable[..., Any], *args: Any) -> int:
     Arguments may be `jax.ShapeDtypeStruct`s, and no GPU is needed.
     """
     jaxpr, device = _trace(fn, args), _default_device()
-    target = _target(jaxpr, _cards.of_backend(device.client))
-    calls = [call for *_, equation in _walk(jaxpr) for call in _calls(equation, target)]
+    target = _target(jaxpr, _cards.of_backend(device.client), _cards.gpu_of(device.client))
+    calls = [
+        call for *_, equation in _walk(jaxpr, target=target) for call in _calls(equation, target)
+    ]
     return max((call.workspace_bytes() for call in calls), default=0)
 
 
@@ -48,9 +52,10 @@ def residual_bytes(fn: Callable[..., Any], *args: Any) -> int:
 def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> list[str]:
     """One line for each jaxgpu call in `fn(*args)`: what runs it, its shapes and its source line.
 
-    Under `with_precision` every product has a line, and so has whatever could not be entered. Where
-    XLA runs something, the line says why. Recurrent layers with `implementation="jax"` or in
-    float64 are ordinary JAX code, and are not listed.
+    Under `with_precision` every product has a line, and so has whatever could not be entered. Under
+    `scan` and `fuse_scans` every loop has one. Where XLA runs something, the line says why.
+    Recurrent layers with `implementation="jax"` or in float64 are ordinary JAX code, and are not
+    listed.
 
     >>> jaxgpu.explain(jaxgpu.with_precision(jnp.dot), a, b, gpu="A100")  # doctest: +SKIP
     ['dot_general product: highest on the mma.sync kernel; float32[8192,512], ... at my.py:7']
@@ -62,6 +67,7 @@ def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> list[
     """
     card: _cards.Card | None
     facts: Callable[[], Device | None]
+    device = None
     if gpu is None:
         device = _default_device()
         card = _cards.like(device) if _cards.is_nvidia(device) else None
@@ -70,10 +76,10 @@ def explain(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> list[
         card = _cards.named("explain: gpu", gpu)
         facts = functools.partial(loader.facts_of, card)
     jaxpr = _trace(fn, args)
-    target = _target(jaxpr, card)
+    target = _target(jaxpr, card, device if card else None)
     return [
         f"{what}; {_operands(path[-1])} at {_source.line_of(path)}"
-        for path in _walk(jaxpr)
+        for path in _walk(jaxpr, target=target)
         if (what := _what_runs(path[-1], target, facts))
     ]
 
@@ -83,6 +89,8 @@ def _what_runs(
 ) -> str | None:
     name = equation.primitive.name
     if rewriter := kinds.marked_by(equation):
+        if equation.primitive is core.primitives.scan_p:
+            return scans.why_left(equation, rewriter)
         return f"{rewriter} {name}: not entered, because {kinds.why_closed(equation)}"
     if equation.primitive is deferred.primitive and (route := _route(equation, target)).reason:
         return None if _is_plumbing(equation) else f"{route.subject}: {route.reason}"
@@ -123,10 +131,10 @@ def _default_device() -> Any:
     return jax.local_devices(backend=device)[0] if is_named else device
 
 
-def _target(jaxpr: Any, card: _cards.Card | None) -> deferred.Target:
+def _target(jaxpr: Any, card: _cards.Card | None, gpu: Any) -> deferred.Target:
     meshes = [jax.sharding.get_abstract_mesh()]
     meshes += [v.aval.sharding.mesh for v in jaxpr.invars if hasattr(v.aval, "sharding")]
-    return deferred.Target(card, max(1, *(mesh.size for mesh in meshes)))
+    return deferred.Target(card, max(1, *(mesh.size for mesh in meshes)), gpu)
 
 
 def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -157,11 +165,23 @@ def _is_traced(leaf: Any) -> bool:
     return True
 
 
-def _walk(jaxpr: core.Jaxpr, outer: Path = ()) -> Iterator[Path]:
+def _walk(
+    jaxpr: core.Jaxpr, outer: Path = (), target: deferred.Target | None = None
+) -> Iterator[Path]:
+    """With a target, it enters what each deferred loop becomes there."""
     for equation in jaxpr.eqns:
         yield (path := (*outer, equation))
         for inner in _bodies(equation):
-            yield from _walk(inner, path)
+            yield from _walk(inner, path, target)
+        if target and isinstance(equation.params.get("site"), LoopSite):
+            inside = _walk(_routed(equation, _route(equation, target)), path, target)
+            yield from (p for p in inside if not _is_the_loop(p[-1], len(p) - len(path)))
+
+
+def _is_the_loop(equation: core.JaxprEqn, depth: int) -> bool:
+    """The deferred equation already stands for it."""
+    call = Call.of(equation)
+    return call.op.family == "scan" if call else depth == 1 and equation.primitive.name == "scan"
 
 
 def _bodies(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
@@ -188,9 +208,14 @@ def _calls(equation: core.JaxprEqn, target: deferred.Target) -> list[Call]:
         return [call]
     if equation.primitive is not deferred.primitive or (route := _route(equation, target)).reason:
         return []
+    calls = [call for *_, inner in _walk(_routed(equation, route)) if (call := Call.of(inner))]
+    is_a_loop = isinstance(equation.params["site"], LoopSite)
+    return [call for call in calls if call.op.family == "scan" or not is_a_loop]
+
+
+def _routed(equation: core.JaxprEqn, route: deferred.Route) -> Any:
     with equation.ctx.manager:
-        program = jax.make_jaxpr(route.run)(*(v.aval for v in equation.invars))
-    return [call for *_, inner in _walk(program.jaxpr) if (call := Call.of(inner))]
+        return jax.make_jaxpr(route.run)(*(v.aval for v in equation.invars)).jaxpr
 
 
 def _kept(jaxpr: core.Jaxpr, every_call: bool) -> int:

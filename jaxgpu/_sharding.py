@@ -28,10 +28,14 @@ def vary_together(operands: Arrays, masters: Collection[str] = ()) -> Arrays:
     def cast(name: str, operand: jax.Array) -> Any:
         if widens and name in masters and operand.dtype.itemsize < 4:
             operand = operand.astype(np.float32)
-        own = tuple(sorted(missing[name], key=str))
-        return lax.pcast(operand, own, to="varying") if own else operand
+        return vary_over(operand, axes)
 
     return {name: cast(name, operand) for name, operand in operands.items()}
+
+
+def vary_over(operand: jax.Array, axes: Collection[Any]) -> Any:
+    missing = tuple(sorted(set(axes) - _varying_axes(operand), key=str))
+    return lax.pcast(operand, missing, to="varying") if missing else operand
 
 
 def _varying_axes(operand: jax.Array) -> frozenset[Any]:
@@ -112,6 +116,25 @@ def by_shards(fn: Callable[[Cuts, Any], T], operands: Any, labels: Any, result_l
             )
             result = on_a_shard(reshard(leaves, specs))
     return result
+
+
+def without_explicit_axes(
+    fn: Callable[..., list[Any]], operands: Sequence[Any], likes: Sequence[Any]
+) -> list[Any]:
+    """`fn(*operands)` with every mesh axis left to XLA. The results have the types in `likes`."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+    def typed(*operands: Any) -> list[Any]:
+        pairs = zip(fn(*operands), likes, strict=True)
+        return [vary_over(result, like.manual_axis_type.varying) for result, like in pairs]
+
+    if not mesh.explicit_axes:
+        return typed(*operands)
+    options = {"axes": mesh.explicit_axes, "out_sharding": [like.sharding.spec for like in likes]}
+    with jax.sharding.use_abstract_mesh(mesh):
+        results: list[Any] = jax.sharding.auto_axes(typed, **options)(*operands)
+    return results
 
 
 def _on_the_mesh(x: jax.Array) -> jax.Array:

@@ -24,6 +24,7 @@ from jaxgpu._rnn.api import Activation
 from jaxgpu._rnn.weights import Layers, RNNWeights
 
 __all__ = ["GRU", "LSTM", "Elman", "with_precision"]
+from jaxgpu._scan import api as scans
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -190,6 +191,13 @@ def with_precision(
     module that `fn` only closes over cannot be changed.
     """
     return _with_updates(drop_in.rewriter_for(fn, precision, implementation), fn)
+
+
+def fuse_scans(
+    fn: Callable[P, R], *, precision: PrecisionLike = None, implementation: Implementation = None
+) -> Callable[P, R]:
+    """`jaxgpu.fuse_scans` for modules that update themselves, under `with_precision`'s rules."""
+    return _with_updates(scans.rewriter_for(fn, precision, implementation), fn)
 
 
 def _with_updates(rewriter: Rewriter, fn: Callable[..., R]) -> Callable[..., R]:

@@ -114,6 +114,18 @@ void* Call::take(Entries& entries, std::string_view name, ffi::DataType type, co
   return buffer.data;
 }
 
+std::vector<void*> Call::remaining_buffers() {
+  std::vector<void*> all;
+  for (Entries* entries : {&operands_, &results_}) {
+    for (const Entry& entry : *entries) {
+      if (entry.taken) continue;
+      const Buffer& buffer = entry.buffer;
+      all.push_back(take(*entries, entry.name, buffer.type, buffer.shape, Need::kRequired));
+    }
+  }
+  return all;
+}
+
 Status Call::check() {
   for (const Entries* entries : {&operands_, &results_}) {
     for (const Entry& entry : *entries) require(entry.taken, "unexpected buffer ", entry.name);

@@ -57,6 +57,8 @@ class Call {
             Need need = Need::kRequired) {
     return static_cast<T*>(take(results_, name, type, shape, need));
   }
+  // The operands and then the results that nobody has taken, whatever their types and shapes.
+  std::vector<void*> remaining_buffers();
   bool has_operand(std::string_view name) { return find(operands_, name) != nullptr; }
   bool has_result(std::string_view name) { return find(results_, name) != nullptr; }
 

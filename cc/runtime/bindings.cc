@@ -11,6 +11,7 @@
 #include "runtime/context.h"
 #include "runtime/disk_cache.h"
 #include "runtime/queue.h"
+#include "runtime/sources.h"
 
 namespace jaxgpu {
 
@@ -82,6 +83,7 @@ void bind_runtime(nanobind::module_& module) {
         return nb::bytes(binary.image.data(), binary.image.size());
       });
 
+  module.attr("HEADERS") = sources().digest;
   Py_AtExit(stop_compiling);  // It comes after Python's own hooks, which may still run kernels.
   module.def("set_nvrtc_candidates", Nvrtc::set_candidates);
   module.def("nvrtc", [] {

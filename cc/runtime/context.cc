@@ -72,8 +72,9 @@ Status Context::query() {
 // so this does not follow from the number of multiprocessors.
 Status Context::count_clusters() {
   CUfunction placeholder = nullptr;
-  JAXGPU_TRY(load({"common/device/placeholder.cuh", "placeholder_kernel", {}, device_.instructions},
-                  &placeholder));
+  JAXGPU_TRY(
+      load({"common/device/placeholder.cuh", "placeholder_kernel", {}, {}, device_.instructions},
+           &placeholder));
   for (int blocks = 1; blocks <= kMaxClusterBlocks; ++blocks) {
     const LaunchConfig config({blocks, kWarpSize, device_.shared_bytes, blocks}, nullptr);
     int* count = &device_.clusters[blocks];

@@ -1,4 +1,4 @@
-// Names one kernel among the sources that ship in the extension.
+// Names one kernel, which is among the sources that ship in the extension or is built on them.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,9 @@
 namespace jaxgpu {
 
 struct Kernel {
-  std::string_view file;  // As it would be included.
-  std::string name;       // A C++ expression, within the namespace jaxgpu.
+  std::string_view file;        // As it would be included.
+  std::string name;             // A C++ expression, within the namespace jaxgpu.
+  std::string definition = {};  // Generated code that follows the file. The name has its digest.
   std::vector<size_t> parameter_bytes = {};
   Instructions instructions = {};
 
@@ -48,8 +49,8 @@ inline std::string Kernel::source() const {
     sizes += (sizes.empty() ? "" : ", ") + std::to_string(bytes);
   }
   return "#define JAXGPU_INSTRUCTIONS " + std::to_string(instructions.set) +
-         "\n#include \"common/device/signature.cuh\"\n#include \"" + std::string(file) +
-         "\"\nstatic_assert(std::is_same_v<decltype(jaxgpu::sizes_of(" + qualified_name() +
+         "\n#include \"common/device/signature.cuh\"\n#include \"" + std::string(file) + "\"\n" +
+         definition + "static_assert(std::is_same_v<decltype(jaxgpu::sizes_of(" + qualified_name() +
          ")), jaxgpu::Sizes<" + sizes + ">>);\n";
 }
 

@@ -40,19 +40,7 @@ def with_precision(
         implementation: None for the faster of the kernels and XLA. "cuda" or "portable" gives every
             product to the kernels or raises an error, and "jax" gives it to their reference.
     """
-    rewritten = rewriter_for(fn, precision, implementation).wrap(fn)
-
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            result: R = rewritten(*args, **kwargs)
-        except Exception as error:
-            if type(error).__name__ == "TraceContextError":  # Flax's, which may not be installed.
-                error.add_note("For modules that update themselves, use jaxgpu.nnx.with_precision.")
-            raise
-        return result
-
-    return wrapped
+    return rewriter_for(fn, precision, implementation).wrap_users(fn)
 
 
 def rewriter_for(fn: object, precision: PrecisionLike, implementation: Implementation) -> Products:

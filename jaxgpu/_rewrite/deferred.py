@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 from jax.extend import core
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """An equation without its operands."""
+    """An equation without its operands. loops.py has the kind that holds a body."""
 
     primitive: core.Primitive
     items: tuple[tuple[str, Any], ...]
@@ -49,12 +49,40 @@ class Site:
             raise NotImplementedError(f"{kind} rule for '{self.primitive}' not implemented")
         return functools.partial(rules[self.primitive], **self.params)
 
+    def entered_by(self, rewriter: Rewriter) -> Self:
+        """What a rewriter further out makes of it. The innermost one has the last word."""
+        return self
+
+    def jvp(self, rewriter: Rewriter, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        rule = self.rule(ad.primitive_jvps, "Differentiation")
+        return tuple(map(self.as_list, rewriter.call(rule, primals, tangents)))
+
+    def transpose(self, rewriter: Rewriter, cotangents: Sequence[Any], args: Sequence[Any]) -> Any:
+        rule = self.rule(ad.primitive_transposes, "Transpose")
+        arrived = cotangents if self.primitive.multiple_results else cotangents[0]
+        return rewriter.call(rule, arrived, *args)
+
+    def without_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        """The operands that are still needed, and what remains of the deferred equation."""
+        equation = rest[-1]  # From JAX 0.12 on, another argument comes before it.
+        return [any(used)] * len(equation.invars), equation if any(used) else None
+
+    def results_without(self, missing: Sequence[bool], avals: Sequence[Any]) -> list[bool]:
+        """Which results need none of the missing operands."""
+        return [False] * len(self.result_avals(*avals))
+
+    def checkify(self, rewriter: Rewriter, *args: Any) -> Any:
+        check = tools.check_for_nans if tools.is_checked(self.primitive) else tools.check_nothing
+        return check(primitive, self.primitive.name, *args, site=self, rewriter=rewriter)
+
 
 class Target(NamedTuple):
     """What a program is lowered for."""
 
     card: _cards.Card | None  # None for anything but an NVIDIA GPU.
     devices: int = 1  # How many will share the work of each equation.
+    gpu: Any = None  # JAX's device, if the card is here.
+    for_export: bool = False
 
 
 class Route(NamedTuple):
@@ -67,8 +95,10 @@ primitive = core.Primitive("jaxgpu_deferred")
 primitive.multiple_results = True
 
 
-def defer(equation: core.JaxprEqn, rewriter: Rewriter, **changes: Any) -> core.JaxprEqn:
-    site = Site(equation.primitive, tuple((equation.params | changes).items()))
+def defer(
+    equation: core.JaxprEqn, rewriter: Rewriter, site: Site | None = None, **changes: Any
+) -> core.JaxprEqn:
+    site = site or Site(equation.primitive, tuple((equation.params | changes).items()))
     params = {"site": site, "rewriter": rewriter}
     deferred: core.JaxprEqn = equation.replace(primitive=primitive, params=params)
     return deferred
@@ -82,15 +112,33 @@ def _run(*args: Any, site: Site, rewriter: Rewriter) -> Any:
 
 
 def _jvp(primals: Any, tangents: Any, *, site: Site, rewriter: Rewriter) -> Any:
-    rule = site.rule(ad.primitive_jvps, "Differentiation")
-    return tuple(map(site.as_list, rewriter.call(rule, primals, tangents)))
+    return site.jvp(rewriter, primals, tangents)
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, site: Site, rewriter: Rewriter) -> Any:
-    rule = site.rule(ad.primitive_transposes, "Transpose")
     avals = [arg.aval if ad.is_undefined_primal(arg) else jax.typeof(arg) for arg in args]
-    arrived = cotangents if site.primitive.multiple_results else cotangents[0]
-    return rewriter.transposed(site, avals).call(rule, arrived, *args)
+    return site.transpose(rewriter.transposed(site, avals), cotangents, args)
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> Any:
+    return rest[-1].params["site"].without_unused(used, *rest)
+
+
+def _split_known(trace: Any, *tracers: Any, site: Site, rewriter: Rewriter) -> Any:
+    """A result that needs only known operands is known. Zeros stand in for the others."""
+    params = {"site": site, "rewriter": rewriter}
+    results = trace.default_process_primitive(primitive, tracers, params)
+    given = [trace.to_jaxpr_tracer(tracer) for tracer in tracers]
+    missing = [not tracer.is_known() for tracer in given]
+    if not any(missing):
+        return results
+    with core.set_current_trace(trace.parent_trace):
+        is_known = site.results_without(missing, [tracer.aval for tracer in given])
+        if not any(is_known):
+            return results
+        args = [t.pval.get_known() if t.is_known() else ad.zeros_like_aval(t.aval) for t in given]
+        known = primitive.bind(*args, site=site, rewriter=rewriter)
+    return [a if chosen else b for chosen, a, b in zip(is_known, known, results, strict=True)]
 
 
 def _batch(axis: Any, args: Any, mapped: Any, *, site: Site, rewriter: Rewriter) -> Any:
@@ -115,8 +163,7 @@ def _split_for_checkpoint(policy: Any, unknown: Any, at_hand: Any, equation: Any
 
 
 def _checkify(*args: Any, site: Site, rewriter: Rewriter) -> Any:
-    check = tools.check_for_nans if tools.is_checked(site.primitive) else tools.check_nothing
-    return check(primitive, site.primitive.name, *args, site=site, rewriter=rewriter)
+    return site.checkify(rewriter, *args)
 
 
 def _jet(primals: Any, series: Any, *, site: Site, rewriter: Rewriter) -> Any:
@@ -127,7 +174,8 @@ def _jet(primals: Any, series: Any, *, site: Site, rewriter: Rewriter) -> Any:
 def _lower(on_cuda: bool, context: Any, *args: Any, site: Site, rewriter: Rewriter) -> Any:
     module = context.module_context
     card = _cards.of_backend(module.backend) if on_cuda else None
-    target = Target(card, getattr(module.axis_context, "num_devices", 1))
+    devices, gpu = getattr(module.axis_context, "num_devices", 1), _cards.gpu_of(module.backend)
+    target = Target(card, devices, gpu, module.lowering_parameters.for_export)
     route = rewriter.route(site, context.avals_in, target)
     # JAX reuses an equation's lowering, even one that was made under other settings.
     context = context.replace(module_context=module.replace(lowering_cache={}))
@@ -143,6 +191,8 @@ primitive.def_abstract_eval(lambda *avals, site, rewriter: site.result_avals(*av
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.fancy_primitive_batchers[primitive] = _batch
+pe.dce_rules[primitive] = _drop_unused
+pe.custom_partial_eval_rules[primitive] = _split_known
 pe.partial_eval_jaxpr_custom_rules[primitive] = _split_for_checkpoint
 tools.checkify_rules[primitive] = _checkify
 tools.jet_rules[primitive] = _jet

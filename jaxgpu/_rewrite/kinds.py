@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jaxgpu.ffi.primitive import Op
@@ -47,9 +48,8 @@ def marked(equation: core.JaxprEqn, rewriter_name: str) -> Any:
 
 
 def marked_by(equation: core.JaxprEqn) -> str | None:
-    match = why_closed(equation) and re.search(
-        rf"{_MARK}(\w+)", str(equation.source_info.name_stack)
-    )
+    can_be_marked = why_closed(equation) or equation.primitive is core.primitives.scan_p
+    match = can_be_marked and re.search(rf"{_MARK}(\w+)", str(equation.source_info.name_stack))
     return match[1] if match else None
 
 
@@ -73,6 +73,16 @@ def may_hide_work(equation: core.JaxprEqn) -> bool:
         and all(isinstance(aval, jax.core.ShapedArray) for aval in avals)
         and any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals)
     )
+
+
+def can_be_mapped(primitive: core.Primitive, params: dict[str, Any]) -> bool:
+    """Whether `vmap` is sure to take such an equation, and all that it holds."""
+    site = params.get("site")  # A deferred equation's.
+    if site is not None:
+        return can_be_mapped(site.primitive, site.params)
+    is_known = primitive in batching.fancy_primitive_batchers and primitive.name not in _CLOSED
+    inner = (equation for jaxpr in core.jaxprs_in_params(params) for equation in jaxpr.eqns)
+    return is_known and all(can_be_mapped(e.primitive, e.params) for e in inner)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,9 @@ _rewritten: weakref.WeakKeyDictionary[Any, dict["Rewriter", Any]] = weakref.Weak
 @dataclasses.dataclass(frozen=True)
 class Rewriter(abc.ABC):
     name: str  # The public function, for messages.
+
+    # Whether the rules of linear algebra, and of other libraries' primitives, are rewritten too.
+    follows_hidden_work: ClassVar[bool] = True
 
     @abc.abstractmethod
     def replace(self, equation: core.JaxprEqn) -> core.JaxprEqn | None:
@@ -56,6 +59,23 @@ class Rewriter(abc.ABC):
         @functools.wraps(fn, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return tracing.with_jax_arrays(functools.partial(self.call, fn), args, kwargs)
+
+        return wrapped
+
+    def wrap_users(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The same for a user's function, which may hold a module that NNX will not let change."""
+        rewritten = self.wrap(fn)
+
+        @functools.wraps(fn, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return rewritten(*args, **kwargs)
+            except Exception as error:
+                if type(error).__name__ == "TraceContextError":  # Flax may not be installed.
+                    error.add_note(
+                        f"For modules that update themselves, use jaxgpu.nnx.{self.name}."
+                    )
+                raise
 
         return wrapped
 
@@ -97,9 +117,13 @@ class Rewriter(abc.ABC):
         return known[self] or jaxpr
 
     def _enter(self, equation: core.JaxprEqn) -> Any:
-        if equation.primitive is deferred.primitive:  # The innermost rewriter has the last word.
-            return equation
-        if kinds.may_hide_work(equation):
+        if equation.primitive is deferred.primitive:
+            site = equation.params["site"].entered_by(self)
+            is_same = site is equation.params["site"]
+            return (
+                equation if is_same else equation.replace(params=equation.params | {"site": site})
+            )
+        if self.follows_hidden_work and kinds.may_hide_work(equation):
             return deferred.defer(equation, self)
 
         params = rules.parameters_under(self, equation)

@@ -12,7 +12,7 @@ from concurrent import futures
 import jax
 
 from jaxgpu import _cards, _info
-from jaxgpu._selftest import measure, products, recurrent, tokens
+from jaxgpu._selftest import loops, measure, products, recurrent, tokens
 from jaxgpu._selftest.case import Case, Setting
 
 _MOST_THREADS = 6  # XLA tunes its products while it compiles, and that takes the GPU's memory.
@@ -42,7 +42,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def every_case(setting: Setting) -> list[Case]:
-    return [case for family in (recurrent, products, tokens) for case in family.cases(setting)]
+    return [
+        case for family in (recurrent, loops, products, tokens) for case in family.cases(setting)
+    ]
 
 
 def main(options: argparse.Namespace) -> int:

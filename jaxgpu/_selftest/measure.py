@@ -17,8 +17,8 @@ from jaxgpu._timing import by_the_clock
 
 # Tuning products takes most of XLA's time. What is timed is tuned, but without XLA's own check of
 # each candidate's results.
-_TUNED = {"xla_gpu_autotune_level": 2}
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_TUNED: dict[str, Any] = {"xla_gpu_autotune_level": 2}
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Programs(NamedTuple):

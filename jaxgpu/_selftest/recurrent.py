@@ -21,7 +21,7 @@ State: TypeAlias = Any  # An LSTMState, or the one array h.
 
 _GATES = {"lstm": 4, "gru": 3, "elman": 1}
 # For results and for gradients, as in docs/rnn.md.
-_LIMITS = {
+LIMITS = {
     "float16": (6e-4, 1e-3),
     "bfloat16": (4.8e-3, 8e-3),
     "tf32": (6e-4, 1e-3),
@@ -88,9 +88,7 @@ def _layer(
         "resets": _resets(steps, batch),
     }
     arguments = _arguments(cell, dtype, dtype, steps, batch, hidden)
-    return Case(
-        name, ours, plain, arguments, {m: indices[m] for m in masks.split()}, *_LIMITS[kind]
-    )
+    return Case(name, ours, plain, arguments, {m: indices[m] for m in masks.split()}, *LIMITS[kind])
 
 
 def _steps(setting: Setting, cell: str, kind: str, steps: int, batch: int, hidden: int) -> Case:
@@ -126,7 +124,7 @@ def _steps(setting: Setting, cell: str, kind: str, steps: int, batch: int, hidde
 
     # The loop sums the weights' gradients in their own dtype, and 16 bits would miss the limits.
     arguments = _arguments(cell, dtype, "float32", steps, batch, hidden)
-    return Case(name, ours, plain, arguments, {"resets": _resets(steps, batch)}, *_LIMITS[kind])
+    return Case(name, ours, plain, arguments, {"resets": _resets(steps, batch)}, *LIMITS[kind])
 
 
 def _arguments(

@@ -22,10 +22,11 @@ def cheapest(plans: Priced[Plan]) -> Plan:
 
 @contextlib.contextmanager
 def forced(family: str, device: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Offers]:
-    """Each call of a family, "rnn" or "gemm", that is lowered here takes the cheapest wanted plan.
+    """Each call of a family that is lowered here takes the cheapest wanted plan.
 
-    A call that has no such plan is a LookupError. JAX lowers a jitted function only once, so use a
-    new one. The list that this yields gathers all the plans of each call.
+    The families are "rnn", "gemm" and "scan". A call that has no such plan is a LookupError. JAX
+    lowers a jitted function only once, so use a new one. The list that this yields gathers all the
+    plans of each call.
     """
     offers: Offers = []
     token = _forced.set((family, device, is_wanted, offers))
@@ -37,12 +38,23 @@ def forced(family: str, device: Any, is_wanted: Callable[[Any], bool]) -> Iterat
 
 def attributes(family: str, plans_for: Callable[[Any], Priced[Any]]) -> dict[str, Any]:
     """What a custom call needs so as to take the plan that is forced, if one is."""
+    found = _wanted(family, plans_for)
+    return {"schedule": np.int64(found[0])} if found else {}
+
+
+def chosen(family: str, device: Any, plans_for: Callable[[Any], Priced[Plan]]) -> Plan:
+    """For a family that is planned in Python: the plan that is forced, or else the cheapest."""
+    found = _wanted(family, plans_for)
+    return found[1] if found else cheapest(plans_for(device))
+
+
+def _wanted(family: str, plans_for: Callable[[Any], Priced[Plan]]) -> tuple[int, Plan] | None:
     if (request := _forced.get()) is None or request[0] != family:
-        return {}
+        return None
     _, device, is_wanted, offers = request
     plans = plans_for(device)
     offers.append(plans)
-    wanted = [(index, cost) for index, (plan, cost) in enumerate(plans) if is_wanted(plan)]
+    wanted = [((index, plan), cost) for index, (plan, cost) in enumerate(plans) if is_wanted(plan)]
     if not wanted:
         raise LookupError(f"none of this call's {len(plans)} plans is wanted")
-    return {"schedule": np.int64(cheapest(wanted))}
+    return cheapest(wanted)

@@ -79,6 +79,14 @@ class TrainingTest(FileTestCase):
         self.assertLess(after, before / 4)
         self.assertRegex(result.stdout, r"(?s)Sample:.*Implementation: lstm.*ms with lax.scan")
 
+    @parameterized.parameters("layer-norm-lstm", "slstm", "reset-first-gru")
+    def test_learns_with_a_cell_in_plain_jax(self, cell):
+        path = self.write(FRENCH.encode())
+        result = self.example(path, f"--cell={cell}", "--steps=80", "--hidden=30", "--length=16")
+        after, before = self.losses(result)
+        self.assertLess(after, before / 4)
+        self.assertRegex(result.stdout, rf"(?s)30 {cell}.*Sample:.*Implementation:.*with lax.scan")
+
     def test_short_file_gets_one_line(self):
         result = self.example(self.write(b"abc"))
         self.assertEqual(result.returncode, 1)

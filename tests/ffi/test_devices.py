@@ -160,7 +160,9 @@ for name, stages in _jaxgpu_cuda.handlers().items():
 @harness.needs_extension
 class OldDriverTest(harness.TestCase):
     @parameterized.parameters(
-        (12050, ["jaxgpu_rnn_forward_v1", "jaxgpu_rnn_backward_v1"]), (12060, []), (13000, [])
+        (12050, ["jaxgpu_rnn_forward_v1", "jaxgpu_rnn_backward_v1", "jaxgpu_scan_v1"]),
+        (12060, []),
+        (13000, []),
     )
     def test_no_cooperative_launch_is_captured_before_cuda_12_6(self, version, expected):
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))

@@ -24,6 +24,7 @@ from rnn_problem import EVERYTHING, Problem
 AXES = (AxisType.Auto, AxisType.Explicit)
 MOVES = "all-gather|all-to-all|collective-permute"
 SEPARABLE = [name for name, op in OPS.items() if op.rows_are_apart]
+ONE_OF_EACH = "gru", "scan", "matmul", "conv2d", "slice_layer_norm"
 
 
 ON_MOCK_GPUS = """
@@ -104,16 +105,20 @@ class EveryOpTest(TestCase):
             "einsum",
             "with_precision",
             "conv_general_dilated",
+            "scan",
+            "fuse_scans",
         )
         if axes == AxisType.Explicit and refuses_like_lax:
-            args = place(mesh, (x, w), (P("a"), P(None, "b") if w.ndim == 2 else P()))
+            args = place(
+                mesh, (x, w), (P("a"), P(None, "b") if getattr(w, "ndim", 0) == 2 else P())
+            )
         else:
             args = jax.tree.map(at_random, (x, w))
         with jax.set_mesh(mesh):
             gradient = jax.jit(jax.grad(op.loss, (0, 1)))(*args)
         self.assert_close(gradient, every_op.gradient(name), TOLERANCE)
 
-    @parameterized.product(name=("gru", "matmul", "conv2d", "slice_layer_norm"), axes=AXES)
+    @parameterized.product(name=ONE_OF_EACH, axes=AXES)
     def test_only_some_axes_manual(self, name, axes):
         op, mesh = OPS[name], mesh_of(axes, rows=2, other=2)
         specs = P("rows"), P()
@@ -123,7 +128,7 @@ class EveryOpTest(TestCase):
             gradient = self.run_in_place(jax.grad(loss, (0, 1)), place(mesh, op.draw(0), specs))
         self.assert_close(gradient, every_op.gradient(name), TOLERANCE)
 
-    @parameterized.product(name=("gru", "matmul", "conv2d", "slice_layer_norm"), axes=AXES)
+    @parameterized.product(name=ONE_OF_EACH, axes=AXES)
     def test_per_example_gradients(self, name, axes):
         op, mesh = OPS[name], mesh_of(axes, examples=4)
         x, w = op.draw(0)
@@ -135,7 +140,7 @@ class EveryOpTest(TestCase):
         last = jax.tree.map(lambda a: np.asarray(a)[-1], gradients)
         self.assert_close(last, every_op.gradient(name), TOLERANCE)
 
-    @parameterized.product(name=("gru", "matmul", "conv2d", "slice_layer_norm"), axes=AXES)
+    @parameterized.product(name=ONE_OF_EACH, axes=AXES)
     def test_gradient_through_a_vmap_whose_axis_is_sharded(self, name, axes):
         op, mesh = OPS[name], mesh_of(axes, rows=4)
         by_rows = jax.vmap(lambda row, w: op.fn(row[None], w)[0], (0, None))
@@ -213,7 +218,7 @@ class LayoutTest(TestCase):
         sizes = {np.prod([int(n) for n in shape.split(",")]) for shape in gathered}
         self.assertContainsSubset(sizes, [a.size for a in jax.tree.leaves(w)])
 
-    @parameterized.product(axes=AXES, name=("gru", "matmul", "conv2d", "slice_layer_norm"))
+    @parameterized.product(axes=AXES, name=ONE_OF_EACH)
     def test_an_empty_batch(self, axes, name):
         op, mesh = OPS[name], mesh_of(axes, rows=4)
         x, w = op.draw(0)

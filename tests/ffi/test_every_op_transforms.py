@@ -90,7 +90,7 @@ class EveryOpTest(harness.TestCase):
     def test_disable_jit(self, name):
         gradient = jax.disable_jit()(jax.grad(OPS[name].loss, (0, 1)))
         self.assert_close(gradient(*OPS[name].draw(0)), every_op.gradient(name), TOLERANCE)
-        if harness.HAS_EXTENSION:
+        if harness.HAS_EXTENSION and name != "scan":  # There lax.scan is a loop in Python.
             calls = harness.custom_calls(gradient, *OPS[name].draw(0))
             self.assertContainsSubset(OPS[name].targets, calls)
 

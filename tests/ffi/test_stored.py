@@ -12,6 +12,7 @@ import numpy as np
 from absl.testing import absltest
 
 import conv_problem
+import every_op
 import harness
 import jaxgpu
 import rnn_problem
@@ -69,6 +70,18 @@ class StoredTest(rnn_problem.TestCase):
             self.assert_close(exported.call(*data), tokens_problem.every_result(*data), 6e-4)
         else:
             harness.dry_run(exported.call, *data)
+
+    @harness.needs_extension
+    def test_exported_loop(self):
+        """Of the gradient of the op "scan" in every_op.py. Other headers take its plain branch."""
+        exported, op = load("scan_v1.exported"), every_op.OPS["scan"]
+        self.assertIn("jaxgpu_scan_fits_v1", exported.mlir_module())
+        if harness.ON_GPU:
+            self.assert_close(
+                exported.call(*op.draw(0)), every_op.gradient("scan"), every_op.TOLERANCE
+            )
+        else:
+            harness.dry_run(exported.call, *op.draw(0))
 
     def test_fields_keep_their_names_and_order(self):
         self.assertEqual(jaxgpu.RNNWeights._fields, ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr"))

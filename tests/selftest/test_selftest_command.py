@@ -178,6 +178,9 @@ class CasesTest(harness.TestCase):
             calls = launches.calls_of(*training(case))
             self.assertGreaterEqual(len(calls), 2, case.name)
             for card in _cards.CARDS:
+                if "scan" in case.name:
+                    with launches.lowering_for(card.name):
+                        calls = launches.calls_of(*training(case))
                 for call in calls:
                     self.assertNotEmpty(
                         launches.planned(call, harness.card(card.name)), (case.name, card.name)
@@ -189,7 +192,8 @@ class CasesTest(harness.TestCase):
             rows = (measure.kernel_names(jaxgpu.explain(*training(c), gpu=gpu)) for c in FULL)
             return set(", ".join(rows).split(", "))
 
-        everywhere = {"tiny FMA", "packing", "row-gather", "LayerNorm"}
+        # XLA takes the small products that leave a fused loop.
+        everywhere = {"tiny FMA", "packing", "row-gather", "LayerNorm", "generated", "XLA"}
         on_hopper = {"resident", "wide", "streaming", "stepwise", "wgmma"}
         on_turing = {"resident", "wide", "stepwise", "stepwise FMA", "mma.sync", "FMA"}
         self.assertEqual(kinds("H100"), everywhere | on_hopper)

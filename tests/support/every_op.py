@@ -5,17 +5,20 @@ Derivatives of the NumPy function are central differences in float64, so they ow
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import fused
 import harness
 import jaxgpu
 import oracle
 from jaxgpu._drop_in.routing import Products
-from jaxgpu.ffi import conv, gemm, rnn, tokens
+from jaxgpu.ffi import conv, gemm, rnn, scan, tokens
 from rnn_problem import GATES, LAYERS, STEPS
 
 ROWS = 4  # The first axis of every input.
@@ -104,6 +107,30 @@ def recurrent(cell, step=False, projection=None):
     return Op(fn, by_numpy, (x, weights), (rnn.FORWARD, rnn.BACKWARD))
 
 
+def cell(fuse):
+    """A leaky cell with a norm, over the middle axis."""
+
+    def step(xp, w, h, x):
+        w_x, w_h, leak = w
+        mixed = xp.tanh(xp.matmul(x, w_x) + xp.matmul(h, w_h))
+        return leak[None] * h + mixed / xp.sqrt(1 + (mixed * mixed).sum(-1, keepdims=True))
+
+    def fn(x, w):
+        with jax.default_matmul_precision("highest"):
+            first = jnp.zeros_like(x[:, 0] @ w[0])
+            _, ys = lax.scan(lambda h, x: (step(jnp, w, h, x),) * 2, first, x.swapaxes(0, 1))
+        return ys.swapaxes(0, 1)
+
+    def by_numpy(x, w):
+        states = itertools.accumulate(
+            x.swapaxes(0, 1), functools.partial(step, np, w), initial=np.zeros((len(x), 3))
+        )
+        return np.stack([*states][1:], 1)
+
+    shapes = like(ROWS, 3, 2), (like(2, 3), like(3, 3), like(3))
+    return Op(fuse(fn), by_numpy, shapes, (scan.LOOP,) * 2)
+
+
 class Unrouted(Products):
     """Treats small products as it would large ones, and on any back end."""
 
@@ -159,6 +186,8 @@ OPS = {
     "lstm_step": recurrent("lstm", step=True),
     "gru_step": recurrent("gru", step=True),
     "elman_step": recurrent("tanh", step=True),
+    "scan": cell(fused.fuse_anywhere),
+    "fuse_scans": on_xla(cell(functools.partial(jaxgpu.fuse_scans, precision="highest"))),
     "matmul": product(jaxgpu.matmul),
     "prepare": product(lambda x, w: jaxgpu.matmul(x, jaxgpu.prepare(w))),
     "dot_general": product(

@@ -12,11 +12,19 @@ import numpy as np
 
 import harness
 import jaxgpu
-from jaxgpu import _precision
+from jaxgpu import _cards, _precision
 from jaxgpu.ffi import conv, gemm, loader, rnn
 
 DTYPES = ("float16", "bfloat16", "float32")
-XLA_TYPES = {"bool": 1, "int32": 4, "uint8": 6, "float16": 10, "float32": 11, "bfloat16": 16}
+XLA_TYPES = {
+    "uint32": 8,
+    "bool": 1,
+    "int32": 4,
+    "uint8": 6,
+    "float16": 10,
+    "float32": 11,
+    "bfloat16": 16,
+}
 
 
 def like(dtype, *shape):
@@ -41,6 +49,16 @@ def calls_of(fn, *args):
     with mock.patch("jax.ffi.ffi_call", spy):
         harness.lower_for_cuda(lambda *args: fn(*args), *args)
     return found
+
+
+@contextlib.contextmanager
+def lowering_for(card):
+    """Loops are planned as they are lowered. This plans them for a card that need not be here."""
+    with (
+        mock.patch.object(_cards, "of_backend", lambda _: _cards.named("card", card)),
+        mock.patch.object(_cards, "gpu_of", lambda _: None),
+    ):
+        yield
 
 
 def planned(call, device, **attributes):

@@ -22,6 +22,7 @@ import conv_problem
 import harness
 import jaxgpu
 import rnn_tilings
+import scan_plans
 import tokens_problem
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.rnn import GATES, SLOTS
@@ -149,6 +150,19 @@ def token_jobs():
     return [functools.partial(run_tokens, *problem) for problem in problems]
 
 
+def run_loop(case):
+    """XLA carves a loop's buffers from one allocation, so this is for races and shared memory."""
+    with case.forced(loader.query(jax.devices()[0])):
+        results = jax.jit(case.train())(*case.arguments())
+    assert all(np.isfinite(harness.wide(x)).all() for x in jax.tree.leaves(results)), case
+
+
+def loop_jobs():
+    has_clusters = any(loader.query(jax.devices()[0]).clusters)
+    cases = (case for case in scan_plans.CASES if has_clusters or case.link != "cluster")
+    return [functools.partial(run_loop, case) for case in cases]
+
+
 def describe(job):
     return " ".join(map(str, [job.func.__name__, *job.args]))
 
@@ -167,7 +181,7 @@ def main():
     for mode, dtype in ("highest", "float32"), (None, "bfloat16"):  # Large tiles, several a block.
         jobs.append(functools.partial(run_products, mode, dtype, "cuda", 2000, 2800, 64))
     jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
-    jobs += convolution_jobs() + token_jobs()
+    jobs += convolution_jobs() + token_jobs() + loop_jobs()
 
     first, stride = options.part
     chosen = [job for job in jobs if re.search(options.only, describe(job))][first::stride]

@@ -84,7 +84,7 @@ inline constexpr DType kDType = std::is_same_v<T, float>     ? DType::kFloat32
 // Loads memory that no thread of this launch writes.
 template <class T>
 __device__ __forceinline__ T load_constant(const T* from) {
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (sizeof(T) != 2) {
     return __ldg(from);
   } else {
     T value;

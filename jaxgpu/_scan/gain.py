@@ -1,0 +1,97 @@
+"""Estimates whether a fused loop beats `lax.scan`, in time and in memory."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from jaxgpu._cards import Card
+from jaxgpu._scan import ir, operations
+from jaxgpu._scan.kernel import planner
+from jaxgpu._scan.motion import Motion
+from jaxgpu._scan.program import Program
+from jaxgpu.ffi.sizes import ceil_div
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+# What each of XLA's small kernels adds to an unrolled loop. A reduction often shares one.
+_KERNEL_MICROSECONDS, _REDUCTION_MICROSECONDS = 1.8, 1.1
+_SHARE_OF_PEAK = 0.6  # That XLA's large products and copies reach.
+_MOST_TIME = 0.8  # Of the scan's. The estimates are rough.
+_CACHE_BYTES = 24 * 2**20  # Weights up to this size are taken to stay in L2.
+
+# An array for all steps may always be this large, or this many times the loop's xs and ys.
+FREE_STACK_BYTES, STACK_FACTOR = 2**30, 4
+
+
+def why_not(
+    program: Program, stacked_bytes: int, card: Card, device: Device, devices: int
+) -> str | None:
+    """None if it should be fused. `stacked_bytes` is the size of the scan's own xs and ys."""
+    largest = max(loop.motion.largest_stack_bytes() for loop in program.loops)
+    if largest > max(FREE_STACK_BYTES * devices, STACK_FACTOR * stacked_bytes):
+        return f"fusing it would hold an array of {largest / 2**30:.1f} GiB for all steps at once"
+    cells = [cell.resized(cell.groups, ceil_div(cell.rows, devices)) for cell in program.cells]
+    ours = sum(fused_microseconds(cell, card, device) for cell in cells)
+    theirs = sum(scan_microseconds(cell, card) for cell in cells)
+    theirs += sum(_moved_microseconds(loop.motion) for loop in program.loops)
+    if ours <= _MOST_TIME * theirs:
+        return None
+    return f"the kernel would not gain (an estimated {ours:.0f} µs, beside the scan's {theirs:.0f})"
+
+
+def fused_microseconds(cell: ir.Cell, card: Card, device: Device) -> float:
+    plan, cycles = min(planner.plans(cell, device), key=lambda priced: priced[1])
+    streamed = plan.streamed_bytes * plan.layout.blocks * cell.groups
+    from_memory = _array_bytes(cell) + cell.steps * streamed * (streamed > _CACHE_BYTES)
+    # XLA lays out the weights first.
+    preparing = len(plan.products) * _KERNEL_MICROSECONDS + _moving(3 * _weight_bytes(cell), card)
+    return preparing + max(cycles / (1e3 * card.gigahertz), _moving(from_memory, card))
+
+
+def scan_microseconds(cell: ir.Cell, card: Card) -> float:
+    """For a scan that is unrolled, and whose other work has been moved out as ours has."""
+    products = [node for node in cell.nodes if isinstance(node, ir.Product)]
+    stages = len({node.depth for node in products})
+    starting = (
+        max(1, 2 * stages) * _KERNEL_MICROSECONDS
+        + (cell.exchanges - stages) * _REDUCTION_MICROSECONDS
+    )
+    rates = {"fp16": 1, "bf16": 1, "tf32": 1 / 2}
+    multiplying = 0.0
+    for node in products:
+        terms = cell.groups * cell.rows * sum(w.width for w in node.weights)
+        rate = rates.get(node.mode, 0) * card.half_teraflops or card.fma_teraflops
+        multiplying += 2 * terms / (1e6 * rate * _SHARE_OF_PEAK)
+    weights = _weight_bytes(cell)
+    reading = _moving(weights, card) / (1 if weights > _CACHE_BYTES else 2)
+    maps = (node for node in cell.nodes if isinstance(node, ir.Map))
+    instructions = sum(node.width * operations.ELEMENTWISE.get(node.operation, 2) for node in maps)
+    computing = 2 * instructions * cell.groups * cell.rows / (1e6 * card.fma_teraflops)
+    # The states go to memory and back in every step.
+    states = 8 * cell.groups * cell.rows * sum(state.width for state in cell.updates)
+    elementwise = max(computing, _moving(states + _array_bytes(cell) / cell.steps, card))
+    return cell.steps * (starting + max(multiplying, reading) + elementwise)
+
+
+def _moved_microseconds(motion: Motion) -> float:
+    """In every step, the scan starts a kernel for each product that has been moved."""
+    return motion.loop.length * motion.moved_products() * _KERNEL_MICROSECONDS
+
+
+def _moving(count: float, card: Card) -> float:
+    return count / (1e6 * card.terabytes_per_second * _SHARE_OF_PEAK)
+
+
+def _size(cell: ir.Cell, array: ir.Array) -> int:
+    return math.prod(cell.shape_of(array)) * array.dtype.itemsize
+
+
+def _array_bytes(cell: ir.Cell) -> int:
+    return sum(_size(cell, array) for array in (*cell.inputs, *cell.outputs) if array.has_steps)
+
+
+def _weight_bytes(cell: ir.Cell) -> int:
+    products = (node for node in cell.nodes if isinstance(node, ir.Product))
+    return sum(_size(cell, array) for array in {w for node in products for w in node.weights})

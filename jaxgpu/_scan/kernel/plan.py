@@ -1,0 +1,171 @@
+"""A plan says where everything is: units among threads, and weights and parcels in the chip."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from jaxgpu._scan import ir
+from jaxgpu._scan.kernel import phases
+from jaxgpu._scan.kernel.exchanges import Exchange
+from jaxgpu._scan.kernel.layout import Layout
+from jaxgpu._scan.kernel.parcels import Parcel
+from jaxgpu._scan.kernel.products import Multiplication, Ragged
+from jaxgpu.ffi.sizes import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+Link = Literal["block", "cluster", "l2"]
+
+_REGISTERS = 255
+_WORKING_REGISTERS = 32  # For addresses, and for values on their way.
+_MOST_WEIGHT_REGISTERS = 192
+_MOST_PINNED_REGISTERS = 32
+_POLLING_REGISTERS = 24
+
+
+class ParcelPlaces(NamedTuple):
+    inbox: int
+    slot_bytes: int  # Zero if there is one slot.
+    posts: int
+
+
+class WeightPlaces(NamedTuple):
+    held_rounds: int
+    shared_rounds: int
+    store: int  # Where those in shared memory start.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    cell: ir.Cell
+    layout: Layout
+    link: Link
+    exchanges: Sequence[Exchange]
+    span: int  # How many blocks wait for each other.
+    at_once: int  # Teams.
+    parcels: dict[Parcel, ParcelPlaces]
+    sums: dict[Multiplication, int]
+    weights: dict[Multiplication, WeightPlaces]
+    cleared_bytes: int
+    shared_bytes: int
+    post_bytes: int  # For one team.
+
+    @property
+    def teams(self) -> int:
+        return self.cell.groups * ceil_div(self.cell.rows, self.layout.rows)
+
+    @property
+    def launch_teams(self) -> int:
+        return min(self.teams, self.at_once) if self.link == "l2" else self.teams
+
+    @property
+    def products(self) -> list[Multiplication | Ragged]:
+        """Each has a buffer of weights."""
+        return [*self.weights, *(r for exchange in self.exchanges for r in exchange.ragged)]
+
+    @property
+    def pins_places(self) -> bool:
+        return _pinned_registers(self.exchanges) > 0
+
+    def streamed_rounds(self, m: Multiplication) -> int:
+        return m.tiling.rounds - self.weights[m].held_rounds - self.weights[m].shared_rounds
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The weights that a block reads again in every step."""
+        return sum(self.streamed_rounds(m) * m.round_bytes for m in self.weights)
+
+    def __str__(self) -> str:
+        blocks, rows = self.layout.blocks, self.layout.rows
+        if not self.exchanges:
+            return "a thread for each unit"
+        linked = {"block": "", "cluster": " linked in a cluster", "l2": " linked through L2"}
+        team = f"{blocks} blocks{linked[self.link]}" if blocks > 1 else "one block"
+        streamed = ", with weights read again at every step" if self.streamed_bytes else ""
+        return f"{team} for every {f'{rows} rows' if rows > 1 else 'row'}{streamed}"
+
+
+def place(
+    cell: ir.Cell, layout: Layout, link: Link, exchanges: Sequence[Exchange], device: Device
+) -> Plan | None:
+    """None if the device cannot run it."""
+    span = math.lcm(*(parcel.reach for exchange in exchanges for parcel in exchange.parcels))
+    at_once = _teams_at_once(layout, link, span, device)
+    if not at_once:
+        return None
+
+    # Shared memory is the mbarriers, the parcels, the sums, and then weights.
+    end, posts, parcels = round_up(16 * len(exchanges), 128), 0, {}
+    for exchange in exchanges:
+        others = {p.reach for other in exchanges if other is not exchange for p in other.parcels}
+        for parcel in exchange.parcels:
+            size = round_up(parcel.inbox_bytes, 128)
+            has_one_slot = any(reach % parcel.reach == 0 for reach in others)
+            parcels[parcel] = ParcelPlaces(end, 0 if has_one_slot else size, posts)
+            end += size * (1 if has_one_slot else 2)
+            if link == "l2" and parcel.reach > 1:  # Two slots, and a tag for each word.
+                chunks = layout.blocks * (parcel.reach if parcel.is_scattered else 1)
+                posts += round_up(4 * chunks * parcel.chunk_bytes, 128)
+
+    cleared, sums = end, {}
+    for exchange in exchanges:
+        start = cleared
+        for m in exchange.multiplications:
+            sums[m] = start
+            start += 0 if m.scattered else round_up(4 * m.tiling.parts * layout.rows * m.pitch, 128)
+        end = max(end, start)
+    if end > device.shared_bytes:
+        return None
+
+    registers, weights = _weight_registers(cell, layout, link, exchanges), {}
+    for m in sums:
+        # The compiler keeps the low pieces of TF32x3's weights too, and FMA's 16-bit ones widened.
+        is_doubled = m.arithmetic.sums == "Tf32x3" or (
+            m.arithmetic.sums == "Fma" and m.arithmetic.dtype.itemsize == 2
+        )
+        each = m.round_registers * (2 if is_doubled else 1)
+        held = min(m.tiling.rounds, registers // each) if m.tiling.passes == 1 else 0
+        shared = min(m.tiling.rounds - held, (device.shared_bytes - end) // m.round_bytes)
+        weights[m] = WeightPlaces(held, shared, end)
+        registers, end = registers - held * each, end + shared * m.round_bytes
+    places = parcels, sums, weights, cleared, end, posts
+    return Plan(cell, layout, link, exchanges, span, at_once, *places)
+
+
+def _teams_at_once(layout: Layout, link: Link, span: int, device: Device) -> int:
+    if (link == "block") != (span == 1):
+        return 0
+    if link == "cluster":
+        clusters = device.clusters[span] if span < len(device.clusters) else 0
+        return max(clusters * span // layout.blocks, min(clusters, 1))
+    fitting = device.multiprocessors // layout.blocks
+    return fitting * device.can_cooperate if link == "l2" else max(fitting, 1)
+
+
+def live_values(cell: ir.Cell, layout: Layout) -> int:
+    """About how many a thread keeps from one step to the next."""
+    loads = phases.loads_of(cell) * (2 + phases.is_staged(cell))
+    read = {n for node in cell.nodes if not node.is_fixed for n in node.operands}
+    fixed = [node for node in read if node.is_fixed and not isinstance(node, ir.Constant)]
+    waiting = [store.node for store in phases.phases_of(cell)[-1].stores]
+    return sum(layout.values(n.width) for n in (*cell.updates, *loads, *fixed, *waiting))
+
+
+def _pinned_registers(exchanges: Sequence[Exchange]) -> int:
+    """For the places in shared memory that a thread uses. With too many, none is pinned."""
+    count = sum(3 * len(e.multiplications) + len(e.parcels) + 2 * len(e.sent) for e in exchanges)
+    return count if count <= _MOST_PINNED_REGISTERS else 0
+
+
+def _weight_registers(
+    cell: ir.Cell, layout: Layout, link: Link, exchanges: Sequence[Exchange]
+) -> int:
+    multiplications = (m for exchange in exchanges for m in exchange.multiplications)
+    sums = (m.tiling.tiles * m.arithmetic.sum_registers(layout.rows) for m in multiplications)
+    taken = _WORKING_REGISTERS + live_values(cell, layout) + max(sums, default=0)
+    taken += _pinned_registers(exchanges) + _POLLING_REGISTERS * (link == "l2")
+    return max(0, min(_REGISTERS - taken, _MOST_WEIGHT_REGISTERS))

@@ -1,0 +1,90 @@
+"""Makes a cell's nodes, each distinct one once."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxgpu._scan import ir, operations
+from jaxgpu._scan.loop import NotACell, Value
+from jaxgpu._scan.memory import Memory
+from jaxgpu._scan.segments import Units
+
+N = TypeVar("N", bound=ir.Node)
+
+MOST_NODES = 3000  # NVRTC takes a few seconds for so many.
+
+
+class Nodes:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._made: dict[Any, Any] = {}
+
+    def make(self, kind: type[N], width: int, dtype: Any, *fields: Any) -> N:
+        dtype = operations.held_as(dtype)
+        key = kind, width, dtype, *(f.tobytes() if isinstance(f, np.ndarray) else f for f in fields)
+        if key not in self._made:
+            if len(self._made) == MOST_NODES:
+                raise NotACell(f"its kernel would have more than {MOST_NODES} operations")
+            self._made[key] = kind(width, dtype, *fields)
+        node: N = self._made[key]
+        return node
+
+    def constant(self, width: int, scalar: Any) -> ir.Node:
+        held = np.asarray(scalar).astype(operations.held_as(scalar.dtype))
+        return self.make(ir.Constant, width, held.dtype, held)
+
+    def table(self, values: Any) -> ir.Node:
+        """A constant for each unit."""
+        array = self._memory.constant(values)
+        return self.make(ir.Load, len(values), values.dtype, array, ir.Lattice())
+
+    def load(self, value: Value, units: Units) -> ir.Node:
+        return self.make(ir.Load, len(units), value.dtype, *self._memory.load(value, units))
+
+    def map(self, operation: str, dtype: Any, *arguments: ir.Node, option: int = 0) -> ir.Node:
+        return self.make(ir.Map, arguments[0].width, dtype, operation, arguments, option)
+
+    def fold(self, operation: str, nodes: Sequence[ir.Node]) -> ir.Node:
+        """The latest to be known comes last. A term that is zero, such as a pad's, is left out."""
+        if operation == "add":
+            nodes = [n for n in nodes if not isinstance(n, ir.Constant) or n.value] or nodes[:1]
+        result, *rest = sorted(nodes, key=lambda node: node.depth)
+        for node in rest:
+            result = self.map(operation, result.dtype, result, node)
+        return result
+
+    def merge(self, parts: Sequence[tuple[Any, ir.Node]]) -> ir.Node:
+        """Each node where its mask is true, and the first wherever no other is."""
+        (_, result), *rest = parts
+        for mask, node in rest:
+            result = self.map("select_n", node.dtype, self.table(mask), result, node)
+        return result
+
+    def reduce(self, operation: str, operand: ir.Node, size: int, which: Units) -> ir.Node:
+        width, runs = len(which), operand.width // size
+        is_regular = np.array_equal(which, np.repeat(np.arange(runs), width // runs))
+        if is_regular and size == 1 and width == runs:
+            return operand
+        table = None if is_regular else self.table(which.astype(np.int32))
+        return self.make(ir.Reduce, width, operand.dtype, operation, operand, size, table)
+
+    def rearranged(self, parts: Sequence[tuple[Units, ir.Node]], units: Units) -> ir.Node:
+        """Some units of a value, from the segments in which it is at hand."""
+        moved = []
+        for own, node in parts:
+            if (mask := np.isin(units, own)).any():
+                moved.append(
+                    (mask, self.reduce("add", node, 1, positions(own, filled(units, mask))))
+                )
+        return self.merge(moved)
+
+
+def filled(units: Units, mask: Any) -> Units:
+    """Where the mask is false any unit would do, so this repeats one that is wanted anyway."""
+    return np.where(mask, units, units[mask][0])
+
+
+def positions(among: Units, units: Units) -> Units:
+    order = np.argsort(among)
+    return order[np.searchsorted(among, units, sorter=order)]
