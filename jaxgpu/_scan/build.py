@@ -65,6 +65,7 @@ class _Builder:
         operands = (v for equation in loop.equations for v in equation.operands)
         self.uses = collections.Counter((*operands, *loop.updates, *loop.ys))
         self.answers: dict[tuple[Value, bytes], ir.Node] = {}
+        self.pending: list[tuple[ir.State, Value, Units]] = []  # States that lack their update.
         self.states = {
             carry: [(units, self._state(carry, units)) for units in self.segments.of(carry)]
             for carry in loop.carries
@@ -73,12 +74,14 @@ class _Builder:
     def build(self) -> Built:
         updates: dict[ir.State, ir.Node] = {}
         loop, readers = self.loop, []
-        for carry, update in zip(loop.carries, loop.updates, strict=True):
-            updates |= {state: self.ask(update, units) for units, state in self.states[carry]}
+        for carry in loop.carries:
+            self.pending += [(state, carry, units) for units, state in self.states[carry]]
             readers.append(self.memory.store(carry, self.states[carry], has_steps=False))
         for y in loop.ys:
             parts = [(units, self.ask(y, units)) for units in self.segments.of(y)]
             readers.append(self.memory.store(y, parts, has_steps=True))
+        for state, carry, units in self.pending:  # It may grow.
+            updates[state] = self.ask(loop.updates[loop.carries.index(carry)], units)
         sizes = loop.length, math.prod(self.axes.group_shape), math.prod(self.axes.row_shape)
         cell = ir.Cell(updates, tuple(self.memory.stores), *sizes, loop.reverse)
         return Built(loop, cell, self.memory, readers)
@@ -104,6 +107,11 @@ class _Builder:
 
     def _answer(self, value: Value, units: Units) -> Answer:
         equation = value.equation
+        if value in self.states and self.axes.units(value) == 1:
+            # Every thread that wants a row's one number keeps it, which spares an exchange.
+            state = self._state(value, units)
+            self.pending.append((state, value, units))
+            return state
         if value in self.states:
             return self.nodes.rearranged(self.states[value], units)
         if value.constant is not None:
@@ -113,7 +121,8 @@ class _Builder:
         if equation.name == operations.PRODUCT:
             return (yield from self._product(equation, units))
         if equation.name in operations.REDUCTIONS:
-            return (yield from self._reduction(equation, units))
+            node = yield from self._reduction(equation, units)
+            return self.nodes.position_in(node) if equation.name == "argmax" else node
         if equation.name in operations.SUMS:
             return (yield from self._sum(equation, units))
 
@@ -133,11 +142,8 @@ class _Builder:
         if name == "convert_element_type":
             if first.dtype != operations.held_as(dtype):
                 first = self.nodes.map(name, dtype, first)
-            if dtype == jnp.bfloat16:
-                return self.nodes.map("reduce_precision", dtype, first, option=7)
-            return (
-                self.nodes.map("round_to_float16", dtype, first) if dtype == np.float16 else first
-            )
+            narrowing = operations.NARROWING.get(dtype.name)
+            return self.nodes.map(narrowing, dtype, first) if narrowing else first
 
         option = equation.params.get("mantissa_bits", equation.params.get("rounding_method", 0))
         if name in operations.COARSE:
@@ -225,10 +231,17 @@ class _Builder:
         target, count = self._labels(x, kept)
         members = np.argsort(target, stable=True).reshape(count, -1)
         is_scattered = (np.diff(target) < 0).any()
+
+        def values_at(own: Units) -> Answer:
+            node = yield x, own
+            if equation.name != "argmax":
+                return node
+            return self.nodes.ranked(node, self._labels(x, equation.params["axes"])[0][own])
+
         if members.shape[1] <= (_MOST_SPELLED_TERMS if is_scattered else 2):
             terms = []
             for member in members.T:
-                terms.append((yield x, member[units]))
+                terms.append((yield from values_at(member[units])))
             return self.nodes.fold(operation, terms)
 
         # Segments that have the same runs are folded before they are reduced.
@@ -238,7 +251,7 @@ class _Builder:
         alike = collections.defaultdict(list)
         for own in segments:
             if np.isin(units, target[own]).any():
-                alike[target[own].tobytes()].append((yield x, own))
+                alike[target[own].tobytes()].append((yield from values_at(own)))
         terms = []
         for key, nodes in alike.items():
             targets = np.unique(np.frombuffer(key, np.int64))

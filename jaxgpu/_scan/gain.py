@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # What each of XLA's small kernels adds to an unrolled loop. A reduction often shares one.
 _KERNEL_MICROSECONDS, _REDUCTION_MICROSECONDS = 1.8, 1.1
+_STACKING_MICROSECONDS = 0.3  # For each array with steps, beyond an input and an output.
+_STREAMING_DOUBT = 1.5  # Plans that stream weights took from 0.8 to 2.2 times their estimates.
 _SHARE_OF_PEAK = 0.6  # That XLA's large products and copies reach.
 _MOST_TIME = 0.8  # Of the scan's. The estimates are rough.
 _CACHE_BYTES = 24 * 2**20  # Weights up to this size are taken to stay in L2.
@@ -45,6 +47,7 @@ def fused_microseconds(cell: ir.Cell, card: Card, device: Device) -> float:
     plan, cycles = min(planner.plans(cell, device), key=lambda priced: priced[1])
     streamed = plan.streamed_bytes * plan.layout.blocks * cell.groups
     from_memory = _array_bytes(cell) + cell.steps * streamed * (streamed > _CACHE_BYTES)
+    cycles *= _STREAMING_DOUBT if streamed else 1
     # XLA lays out the weights first.
     preparing = len(plan.products) * _KERNEL_MICROSECONDS + _moving(3 * _weight_bytes(cell), card)
     return preparing + max(cycles / (1e3 * card.gigahertz), _moving(from_memory, card))
@@ -54,10 +57,11 @@ def scan_microseconds(cell: ir.Cell, card: Card) -> float:
     """For a scan that is unrolled, and whose other work has been moved out as ours has."""
     products = [node for node in cell.nodes if isinstance(node, ir.Product)]
     stages = len({node.depth for node in products})
-    starting = (
-        max(1, 2 * stages) * _KERNEL_MICROSECONDS
-        + (cell.exchanges - stages) * _REDUCTION_MICROSECONDS
-    )
+    # XLA multiplies a single row in the kernel that has the rest of the stage.
+    kernels = max(1, stages * (2 if cell.rows > 1 else 1))
+    stacked = sum(array.has_steps for array in (*cell.inputs, *cell.outputs))
+    starting = kernels * _KERNEL_MICROSECONDS + max(0, stacked - 2) * _STACKING_MICROSECONDS
+    starting += (cell.exchanges - stages) * _REDUCTION_MICROSECONDS
     rates = {"fp16": 1, "bf16": 1, "tf32": 1 / 2}
     multiplying = 0.0
     for node in products:
@@ -65,7 +69,7 @@ def scan_microseconds(cell: ir.Cell, card: Card) -> float:
         rate = rates.get(node.mode, 0) * card.half_teraflops or card.fma_teraflops
         multiplying += 2 * terms / (1e6 * rate * _SHARE_OF_PEAK)
     weights = _weight_bytes(cell)
-    reading = _moving(weights, card) / (1 if weights > _CACHE_BYTES else 2)
+    reading = weights / (1e6 * card.terabytes_per_second) / (1 if weights > _CACHE_BYTES else 1.5)
     maps = (node for node in cell.nodes if isinstance(node, ir.Map))
     instructions = sum(node.width * operations.ELEMENTWISE.get(node.operation, 2) for node in maps)
     computing = 2 * instructions * cell.groups * cell.rows / (1e6 * card.fma_teraflops)

@@ -19,10 +19,12 @@ Rule: TypeAlias = Callable[["Graph", Equation], Sequence[Value] | None]
 # Primitives that only call a jaxpr, and the parameter that holds it. Derivatives have been taken by
 # the time that a loop is compiled, so a custom rule has no more to say.
 _CALLS = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint", "eval_jaxpr"), ("jaxpr", "call_jaxpr")),
+    **dict.fromkeys(
+        ("jit", "composite", "remat2", "checkpoint", "eval_jaxpr"), ("jaxpr", "call_jaxpr")
+    ),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",)),
 }
-_IDENTITIES = {"copy", "name", "optimization_barrier", "pvary", "stop_gradient"}
+_IDENTITIES = {"copy", "name", "optimization_barrier", "pvary", "stage", "stop_gradient"}
 # XLA shards a fused loop by its inputs and results, so what the step says of shardings is dropped.
 _IDENTITIES |= {"reshard", "sharding_constraint"}
 _SHARDINGS = "sharding", "out_sharding"

@@ -86,8 +86,8 @@ def _map(node: ir.Map, operands: list[Any]) -> Any:
         return _function(node.operation)(*operands, node.dtype)
     if node.operation == "reduce_precision":
         return lax.reduce_precision(operands[0], 8, node.option)
-    if node.operation == "round_to_float16":
-        return reference.rounded(operands[0], "fp16")
+    if node.operation in operations.NARROWING.values():
+        return reference.rounded(operands[0], "bf16" if "bfloat" in node.operation else "fp16")
     if node.operation == "round":
         return lax.round(operands[0], lax.RoundingMethod(node.option))
     return _function(node.operation)(*operands)

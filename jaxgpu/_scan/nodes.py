@@ -1,11 +1,12 @@
 """Makes a cell's nodes, each distinct one once."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxgpu._scan import ir, operations
+from jaxgpu._scan import factors, ir, operations
 from jaxgpu._scan.loop import NotACell, Value
 from jaxgpu._scan.memory import Memory
 from jaxgpu._scan.segments import Units
@@ -13,6 +14,7 @@ from jaxgpu._scan.segments import Units
 N = TypeVar("N", bound=ir.Node)
 
 MOST_NODES = 3000  # NVRTC takes a few seconds for so many.
+_LAST = 2**22 - 1  # Beyond any position in a row. A float32 holds twice this exactly.
 
 
 class Nodes:
@@ -66,8 +68,45 @@ class Nodes:
         is_regular = np.array_equal(which, np.repeat(np.arange(runs), width // runs))
         if is_regular and size == 1 and width == runs:
             return operand
+        is_plain_sum = operation == "add" and is_regular and size > 1 and width == operand.width
+        if is_plain_sum and (terms := factors.Expansion(self, operand, runs).terms()):
+            return self._sum_of_terms(terms, size, width)
         table = None if is_regular else self.table(which.astype(np.int32))
         return self.make(ir.Reduce, width, operand.dtype, operation, operand, size, table)
+
+    def _sum_of_terms(self, terms: Sequence[factors.Term], size: int, width: int) -> ir.Node:
+        one, alike = self.constant(width, np.float32(1)), collections.defaultdict(list)
+        for term in terms:
+            alike[term.factors].append(self.fold("mul", term.rest or [one]))
+        sums = []
+        for own, rests in alike.items():
+            total = self.make(
+                ir.Reduce, width, np.float32, "add", self.fold("add", rests), size, None
+            )
+            sums.append(self.fold("mul", [total, *own]))
+        return self.fold("add", sums)
+
+    def ranked(self, node: ir.Node, positions: Units) -> ir.Node:
+        """Pairs whose greatest is at the argmax. The first of equals wins, and a NaN beats all."""
+        is_nan = self.map("ne", np.bool, node, node)
+        value = self.map(
+            "select_n", np.float32, is_nan, node, self.constant(node.width, np.float32(np.inf))
+        )
+        ties = (
+            self.table((start - positions).astype(np.float32)) for start in (_LAST, 2 * _LAST + 1)
+        )
+        return self.map(
+            "complex", operations.RANKED, value, self.map("select_n", np.float32, is_nan, *ties)
+        )
+
+    def position_in(self, ranked: ir.Node) -> ir.Node:
+        tie = self.map("convert_element_type", np.int32, self.map("imag", np.float32, ranked))
+        return self.map(
+            "and",
+            np.int32,
+            self.map("not", np.int32, tie),
+            self.constant(tie.width, np.int32(_LAST)),
+        )
 
     def rearranged(self, parts: Sequence[tuple[Units, ir.Node]], units: Units) -> ir.Node:
         """Some units of a value, from the segments in which it is at hand."""

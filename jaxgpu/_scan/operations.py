@@ -22,10 +22,15 @@ ELEMENTWISE = {
 }
 # These have a quicker form, for results that are meant to have 16 bits.
 COARSE = {"exp", "tanh"}
+# Those that the compiler adds. These round a float32 to a 16-bit type, and hold it as float32.
+NARROWING = {"bfloat16": "round_to_bfloat16", "float16": "round_to_float16"}
+# An argmax is a maximum of pairs: a value, and what breaks a tie. Complex numbers order like that.
+RANKED = np.dtype(np.complex64)
 SUMS = "add", "add_any"
 REGROUPING = {"broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "transpose"}
 # With the elementwise operation that each repeats.
 REDUCTIONS = {
+    "argmax": "max",
     "reduce_and": "and",
     "reduce_max": "max",
     "reduce_min": "min",
@@ -62,6 +67,8 @@ def identity(operation: str, dtype: np.dtype[Any]) -> Any:
     """The value that changes no result of a reduction."""
     if operation not in ("max", "min"):
         return np.asarray({"add": 0, "or": 0, "mul": 1, "and": -1}[operation]).astype(dtype)
+    if dtype == RANKED:
+        return np.asarray(complex(-np.inf, -np.inf), dtype)
     if dtype.kind in "iu":
         return np.asarray(np.iinfo(dtype).min if operation == "max" else np.iinfo(dtype).max, dtype)
     least, most = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxgpu._rewrite import deferred
 from jaxgpu._scan.graph import Graph, Rule
-from jaxgpu._scan.loop import Equation, Level, Value
+from jaxgpu._scan.loop import Equation, Level, Value, is_float
 from jaxgpu.ffi.primitive import Op, named, pick
 
 # table[index] for a flat table, at each place of `index`. An index out of range is clamped.
@@ -105,13 +105,21 @@ def _power(graph: Graph, equation: Equation) -> Sequence[Value] | None:
     return _as(lambda _, x, y: lax.pow(x, y.astype(x.dtype)))(graph, equation)
 
 
-def _position_of_extreme(equation: Equation, x: jax.Array) -> jax.Array:
-    """The first of equal values wins, and a NaN beats every number."""
-    (axis,) = equation.params["axes"]
-    extreme = (jnp.max if equation.name == "argmax" else jnp.min)(x, axis, keepdims=True)
-    places = lax.broadcasted_iota(np.int32, x.shape, axis)
-    found = lax.select((x == extreme) | (x != x), places, lax.full_like(places, x.shape[axis]))
-    return found.min(axis).astype(equation.result.dtype)
+def _position_of_extreme(graph: Graph, equation: Equation) -> Sequence[Value] | None:
+    """What remains is an argmax of floats, that gives int32."""
+    (x,), (axis,), dtype = equation.operands, equation.params["axes"], equation.result.dtype
+    if not x.is_carried or (equation.name == "argmax" and is_float(x) and dtype == np.int32):
+        return None
+
+    def position(x: jax.Array) -> jax.Array:
+        if not is_float(x):
+            extreme = (jnp.max if equation.name == "argmax" else jnp.min)(x, axis, keepdims=True)
+            x = (x == extreme).astype(np.float32)
+        elif equation.name == "argmin":
+            x = -x
+        return lax.argmax(x, axis, np.int32).astype(dtype)
+
+    return graph.call(position, x, instead_of=equation)
 
 
 def _is_a_look_up(equation: Equation) -> bool:
@@ -203,13 +211,15 @@ def own_op(graph: Graph, equation: Equation) -> Sequence[Value] | None:
 
 RULES: dict[str, Sequence[Rule]] = {
     **dict.fromkeys(("convert_element_type", "slice"), (_changes_nothing,)),
-    **dict.fromkeys(("argmax", "argmin"), (_as(_position_of_extreme, only_if_carried=True),)),
+    **dict.fromkeys(("argmax", "argmin"), (_position_of_extreme,)),
     **dict.fromkeys(("integer_pow", "square"), (_as(_integer_power),)),
     **dict.fromkeys(("scan", deferred.primitive.name), (_single_step,)),
     "concatenate": [_without_empty_parts],
     "cond": [_cond],
     "dynamic_slice": [_dynamic_slice],
     "gather": [_gather],
+    "log2": [_as(lambda _, x: jnp.log(x) * (1 / math.log(2)))],
+    "one_minus_square": [_as(lambda _, x: (1 + x) * (1 - x))],
     "pow": [_power],
     "reshape": [_changes_nothing, _transposing_reshape],
     "split": [_as(_split)],

@@ -5,6 +5,7 @@ so a weight's gradient is one product over all steps, and no step's share of it 
 """
 
 import collections
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ import numpy as np
 from jax import lax
 
 from jaxgpu._scan.loop import Equation, Level, Loop, Value, evaluate, is_float
+
+_BUSY_RESULT = 128 * 128**2  # A tile for each multiprocessor of a large GPU.
+_LEAST_DEPTH, _MOST_PARTS = 512, 64
 
 _SUMS = "add", "add_any"
 _LINEAR = {
@@ -131,10 +135,15 @@ def _widened(array: jax.Array) -> jax.Array:
 
 
 def _product(dot: Equation, a: jax.Array, b: jax.Array) -> Any:
-    contracted, batch = jax.tree.map(lambda axis: axis + 1, dot.params["dimension_numbers"])
-    numbers = tuple((0, *axes) for axes in contracted), tuple(map(tuple, batch))
+    """A small result would leave most of a GPU idle, so parts of the steps are summed apart."""
+    contracted, batch = jax.tree.map(lambda axis: axis + 2, dot.params["dimension_numbers"])
+    depth = len(a) * math.prod(a.shape[axis - 1] for axis in contracted[0])
+    most = min(_BUSY_RESULT // max(dot.result.size, 1), depth // _LEAST_DEPTH, _MOST_PARTS)
+    parts = max((n for n in range(1, most + 1) if len(a) % n == 0), default=1)
+    numbers = tuple((1, *axes) for axes in contracted), tuple((0, *axes) for axes in batch)
     dtype = np.dtype(np.float64 if dot.result.dtype == np.float64 else np.float32)
-    return dot.run(a, b, dimension_numbers=numbers, preferred_element_type=dtype)[0]
+    a, b = (x.reshape(parts, len(x) // parts, *x.shape[1:]) for x in (a, b))
+    return dot.run(a, b, dimension_numbers=numbers, preferred_element_type=dtype)[0].sum(0)
 
 
 def _scatter(scatter: Equation, into: jax.Array, indices: jax.Array, updates: jax.Array) -> Any:

@@ -247,6 +247,20 @@ class MeaningTest(harness.TestCase):
 
         self.check(run, *small())
 
+    @parameterized.product(op=(jnp.argmax, jnp.argmin), dtype=("float32", "int32"), width=(2, 70))
+    def test_the_first_extreme_wins_and_a_nan_beats_it(self, op, dtype, width):
+        values = [0, -0.0, 1, -1] + [np.inf, -np.inf, np.nan] * (dtype == "float32")
+        rng = np.random.default_rng(0)
+        x = [rng.choice(values[: 2 + t % 6], (5, width)) for t in range(12)]
+
+        def run(x):
+            def step(last, x):
+                return (op(jnp.where(last[:, None] < 0, 0, x), 1),) * 2
+
+            return lax.scan(step, jnp.zeros(5, int), x)
+
+        self.check(run, np.array(x).astype(dtype), tolerance=0)
+
     def test_the_step_functions_of_jaxgpu(self):
         weights = jaxgpu.RNNWeights.init(jax.random.key(0), "gru", 16, 16)
 

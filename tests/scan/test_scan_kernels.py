@@ -124,8 +124,12 @@ class KernelsTest(harness.TestCase):
         if link == "cluster" and not any(loader.query(jax.devices()[0]).clusters):
             self.skipTest("needs clusters")
         case = Case(link, 1 if link == "block" else 8, 2, 7, 128, norms=link == "l2", steps=200)
+        arguments = jax.device_put(case.arguments())
         with case.forced(loader.query(jax.devices()[0])):
-            self.assertEqual(harness.differences(case.train(), case.arguments(), repeats=200), 0)
+            program = jax.jit(case.train()).lower(*arguments).compile()
+        first = program(*arguments)
+        for _ in range(100):
+            self.assert_same_bits(program(*arguments), first)
 
     @parameterized.parameters(range(100, 130))
     def test_a_random_cell(self, seed):

@@ -121,6 +121,25 @@ class PassesTest(harness.TestCase):
         (cell,) = program_of(run, *uniform((H, H), (H, 50), (T, B, H))).cells
         self.assertEqual((cell.exchanges, {node.width for node in cell.nodes}), (1, {H}))
 
+    def test_a_gradient_that_is_summed_in_parts(self):
+        run = jax.grad(lambda *a: lstm(LSTM_FORMS["one_matrix"])(*a).sum())
+        arguments = uniform((D + H, 4 * H), (360, B, D))
+        with jax.default_matmul_precision("highest"):
+            actual = jax.jit(fused.fuse_interpreted(run))(*arguments)
+        self.assertLess(fused.largest_error(actual, fused.in_float64(run, *arguments)), 2e-5)
+
+    def test_the_sums_of_a_norms_backward_pass_share_an_exchange(self):
+        def run(w, x):
+            def step(h, x):
+                centred = (z := h @ w + x) - z.mean(1, keepdims=True)
+                return (centred * lax.rsqrt((centred**2).mean(1, keepdims=True) + 1),) * 2
+
+            return (lax.scan(step, x[0], x)[1] ** 3).sum()
+
+        arguments = uniform((H, H), (T, B, H))
+        exchanges = [program_of(fn, *arguments).cells[0].exchanges for fn in (run, jax.grad(run))]
+        self.assertEqual(exchanges, [3, 2])
+
     def test_a_model_for_each_seed_is_a_group(self):
         run = jax.vmap(lstm(LSTM_FORMS["one_matrix"]), (0, None))
         (cell,) = program_of(run, *uniform((7, D + H, 4 * H), (T, B, D))).cells

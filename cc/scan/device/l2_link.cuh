@@ -26,9 +26,10 @@ class L2Link {
   __device__ void scatter(int, int step, bool exists, int receiver, int place,
                           const Packed<float, 4>& piece) const {
     if (!exists) return;
-    Post* to = post<P>(step, P::me(), receiver, uint32_t(place - P::own(0)) / sizeof(Pair));
+    const uint32_t quad = uint32_t(place - P::own(0)) / sizeof(piece);
+    Post* to = post<P>(step, P::me(), receiver, quad / 8 * 16 + quad % 8);
     write(to, step, piece.words[0], piece.words[1]);
-    write(to + 1, step, piece.words[2], piece.words[3]);
+    write(to + 8, step, piece.words[2], piece.words[3]);
   }
 
   template <class... Parcels>
@@ -48,6 +49,13 @@ class L2Link {
 
   template <class P>
   static constexpr uint32_t kPairs = P::kChunkBytes / sizeof(Pair);
+
+  // Eight scattered pieces post their first halves side by side, and then their second halves. So
+  // every store fills whole sectors.
+  template <class P>
+  __device__ static uint32_t pair_in(uint32_t post) {
+    return P::kIsScattered ? post / 16 * 16 + post % 8 * 2 + post / 8 % 2 : post;
+  }
 
   // A parcel's posts are [slot][sender's rank][receiver, if chunks differ][pair].
   template <class P>
@@ -115,7 +123,8 @@ class L2Link {
 #pragma unroll
     for (int n = 0; n < batch.kSize; ++n) {
       const uint32_t i = first + n * Team::kThreads + threadIdx.x;
-      const int to = P::chunk(step, P::partner(i / kPairs<P>)) + i % kPairs<P> * sizeof(Pair);
+      const int to =
+          P::chunk(step, P::partner(i / kPairs<P>)) + pair_in<P>(i % kPairs<P>) * sizeof(Pair);
       const Post& p = batch.posts[n];
       if (i < batch.kAll) shared_at<Pair>(to) = {uint32_t(p.first), uint32_t(p.second)};
     }

@@ -45,6 +45,20 @@ JAXGPU_BINARY(atan2_, T, atan2f(a, b))
 JAXGPU_BINARY(pow_, T, powf(a, b))
 #undef JAXGPU_BINARY
 
+// A value and what breaks a tie, for an argmax. Neither is a NaN.
+struct alignas(8) Ranked {
+  float value, tie;
+};
+
+JAXGPU_OPERATION Ranked complex_(float value, float tie) { return {value, tie}; }
+JAXGPU_OPERATION float imag_(Ranked x) { return x.tie; }
+
+template <>
+JAXGPU_OPERATION Ranked max_(Ranked a, Ranked b) {
+  const bool first = a.value > b.value | (a.value == b.value & a.tie > b.tie);
+  return {first ? a.value : b.value, first ? a.tie : b.tie};
+}
+
 #define JAXGPU_UNARY(name, function) \
   JAXGPU_OPERATION float name(float x) { return function(x); }
 
@@ -68,6 +82,7 @@ JAXGPU_UNARY(lgamma_, lgammaf)
 JAXGPU_UNARY(log1p_, log1pf)
 JAXGPU_UNARY(log_, logf)
 JAXGPU_UNARY(logistic_, ExactMath::sigmoid)
+JAXGPU_UNARY(round_to_bfloat16_, bfloat16)
 JAXGPU_UNARY(round_to_float16_, float16)
 JAXGPU_UNARY(rsqrt_, rsqrtf)
 JAXGPU_UNARY(sin_, sinf)
@@ -95,8 +110,6 @@ template <int kMantissaBits = 0>
 JAXGPU_OPERATION float reduce_precision_(float x) {
   if constexpr (kMantissaBits >= 23) {
     return x;
-  } else if constexpr (kMantissaBits == 7) {
-    return bfloat16(x);
   } else {
     constexpr uint32_t kUnit = 1u << (23 - kMantissaBits);
     const uint32_t word = __float_as_uint(x), tie = (word & kUnit) != 0;

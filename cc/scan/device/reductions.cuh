@@ -6,12 +6,12 @@
 
 namespace jaxgpu::scan {
 
-// `kFold` is one of the functions in math.cuh, for a type of four bytes.
+// `kFold` is one of the functions in math.cuh.
 template <class Team, class Parcel, class T, T (*kFold)(T, T), int kPerChunk>
 struct Partials {
   // Where this block keeps its partial `index` in an even step.
   __device__ static int own(int index) {
-    return Parcel::own(0) + (Team::row() * kPerChunk + index) * 4;
+    return Parcel::own(0) + (Team::row() * kPerChunk + index) * sizeof(T);
   }
 
   // Folds each `kLanes` lanes' values into one partial.
@@ -65,7 +65,10 @@ struct Partials {
   __device__ static T across(T value) {
 #pragma unroll
     for (int mask = kLanes / 2; mask > 0; mask /= 2) {
-      value = kFold(value, __shfl_xor_sync(~0u, value, mask));
+      auto other = bit_cast<Packed<float, sizeof(T) / 4>>(value);
+#pragma unroll
+      for (uint32_t& word : other.words) word = __shfl_xor_sync(~0u, word, mask);
+      value = kFold(value, bit_cast<T>(other));
     }
     return value;
   }
@@ -79,7 +82,7 @@ struct Partials {
 
   __device__ static T partial(int step, uint32_t i) {
     const int index = Team::row() * kPerChunk + i % kPerChunk;
-    return shared_at<T>(Parcel::chunk(step, i / kPerChunk) + 4 * index);
+    return shared_at<T>(Parcel::chunk(step, i / kPerChunk) + sizeof(T) * index);
   }
 };
 

@@ -30,14 +30,15 @@ _MMA_SLOWDOWN = 0.95
 _PRODUCT_LATENCY = 95.0
 _CLUSTER_LATENCY, _PARTNER, _CLUSTER_RATE = 295.0, 6.0, 14.0  # Rates are a block's bytes a cycle.
 _L2_LATENCY, _L2_RATE = 1080.0, 10.7
-_SHARED_RATE, _STREAMING_RATE = 100.0, 40.0
+_SHARED_RATE, _STREAMING_RATE = 100.0, 32.0
 
 # And these are estimates.
 _LAUNCH = 4000
 _FIRST_LOAD_RATE = 20
 _STREAMING_LATENCY = 400
+_MEMORY_RATE = 24  # For the arrays that a step reads and writes.
 _ACCESS_INSTRUCTIONS = 4  # For a load or a store, with its address.
-_SPILL = 8  # For each value that has no register.
+_SPILL = 150  # For each value that has no register.
 _MOST_LIVE_VALUES = 170
 
 
@@ -61,6 +62,8 @@ def cycles(plan: Plan, device: Device) -> float:
         step += _SYNC + _reading(exchange, layout)
         step += sum(_multiplying(m, plan, device) for m in exchange.multiplications)
         step += _SYNC * any(not m.scattered for m in exchange.multiplications)
+    moving = _step_bytes(cell, layout) / _MEMORY_RATE
+    step = max(step, moving) + min(step, moving) / 4  # They overlap, but not wholly.
     weights = sum(m.tiling.rounds * m.round_bytes for m in plan.weights) - plan.streamed_bytes
     waves = ceil_div(plan.teams, plan.at_once) * ceil_div(layout.blocks, device.multiprocessors)
     return waves * (_LAUNCH + weights / _FIRST_LOAD_RATE + cell.steps * step)
@@ -70,7 +73,8 @@ def link_cycles(link: Link, parcels: Sequence[Parcel]) -> float:
     if not (arriving := sum(parcel.arriving_bytes for parcel in parcels)):
         return 0
     if link == "l2":
-        return _L2_LATENCY + arriving / _L2_RATE
+        posted = sum(parcel.arriving_bytes for parcel in parcels if parcel.is_scattered)
+        return _L2_LATENCY + (arriving + posted) / _L2_RATE
     partners = max(parcel.reach for parcel in parcels)
     return _CLUSTER_LATENCY + _PARTNER * partners + arriving / _CLUSTER_RATE
 
@@ -103,6 +107,18 @@ def _instructions(cell: ir.Cell) -> list[tuple[collections.Counter[int], collect
         ]
         counts.append((count(phase.urgent, ()), count(phase.shadow, accessed)))
     return counts
+
+
+def _step_bytes(cell: ir.Cell, layout: Layout) -> int:
+    """What a block reads and writes."""
+    accesses = [(node, node.array) for node in phases.loads_of(cell)]
+    return layout.rows * sum(
+        min(layout.share(node.width), node.width) * array.dtype.itemsize
+        for node, array in (
+            *accesses,
+            *((s.node, s.array) for s in cell.stores if s.array.has_steps),
+        )
+    )
 
 
 def _of_map(node: ir.Node) -> int:

@@ -44,7 +44,7 @@ class _Writer:
         self.plan, self.cell, self.layout = plan, plan.cell, plan.layout
         self.spell = Spelling(plan, buffers_of(plan))
         self.phases, self.loads = phases.phases_of(self.cell), phases.loads_of(self.cell)
-        self.is_staged = phases.is_staged(self.cell)
+        self.is_staged = phases.is_staged(self.cell, self.layout)
         self.lines: list[str] = []
         self.indent = 0
         ahead = (

@@ -64,5 +64,5 @@ def partials(operation: str, operand: ir.Node, size: int, reach: int, layout: La
     else:
         lanes = math.gcd(lanes, size, share)
         per_chunk, per_run = share // lanes, size // lanes
-    parcel = Parcel(reach, round_up(4 * layout.rows * per_chunk, 16))
+    parcel = Parcel(reach, round_up(max(operand.dtype.itemsize, 4) * layout.rows * per_chunk, 16))
     return Partials(operation, operand, lanes, is_whole, per_chunk, per_run, parcel)

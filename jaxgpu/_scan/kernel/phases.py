@@ -4,10 +4,12 @@ Phase n follows exchange n, and holds only what the next exchange waits for. All
 exchange's *shadow*: the time between sending and receiving.
 """
 
+import collections
 import dataclasses
 import functools
 
 from jaxgpu._scan import ir
+from jaxgpu._scan.kernel.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +43,29 @@ def loads_of(cell: ir.Cell) -> list[ir.Load]:
     return [node for node in cell.nodes if isinstance(node, ir.Load) and not node.is_fixed]
 
 
-def is_staged(cell: ir.Cell) -> bool:
-    """Whether loads start two steps early. After a lone exchange, too little of a step is left."""
-    return cell.exchanges == 1
+def is_staged(cell: ir.Cell, layout: Layout) -> bool:
+    """Whether loads start two steps early. After its lone exchange, a short step is nearly over."""
+    return cell.exchanges == 1 and all(layout.values(n.width) <= 2 for n in loads_of(cell))
+
+
+@functools.lru_cache(64)
+def live_widths(cell: ir.Cell) -> list[collections.Counter[int]]:
+    """For each exchange, how many nodes of each width are known before it and needed after."""
+    *before, last = phases_of(cell)
+    changing = [node for node in cell.nodes if not node.is_fixed]
+    always = {operand for node in changing for operand in node.operands if operand.is_fixed}
+    found = []
+    for depth in range(len(before)):
+        later = [node for node in changing if node.depth > depth]
+        needed = {operand for node in later if not node.is_exchanged for operand in node.operands}
+        needed |= {operand for node in before[depth].shadow for operand in node.operands}
+        needed |= {*cell.updates.values(), *(store.node for store in before[depth].stores)}
+        live = always | {node for node in needed if node.depth <= depth}
+        # Until a state is replaced, it has a register beside its update's.
+        live |= {state for state, update in cell.updates.items() if update.depth > depth}
+        live |= {store.node for store in last.stores if depth == 0}
+        found.append(collections.Counter(n.width for n in live if not isinstance(n, ir.Constant)))
+    return found
 
 
 def _sent(node: ir.Node) -> tuple[ir.Node, ...]:

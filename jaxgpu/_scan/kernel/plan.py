@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 Link = Literal["block", "cluster", "l2"]
 
 _REGISTERS = 255
-_WORKING_REGISTERS = 32  # For addresses, and for values on their way.
+_WORKING_REGISTERS = 24  # For addresses, and for values on their way.
 _MOST_WEIGHT_REGISTERS = 192
 _MOST_PINNED_REGISTERS = 32
-_POLLING_REGISTERS = 24
+_POLLING_REGISTERS = 40
+_MULTIPLIER_REGISTERS = 20  # For the addresses of each beyond the first few.
 
 
 class ParcelPlaces(NamedTuple):
@@ -147,12 +148,13 @@ def _teams_at_once(layout: Layout, link: Link, span: int, device: Device) -> int
 
 
 def live_values(cell: ir.Cell, layout: Layout) -> int:
-    """About how many a thread keeps from one step to the next."""
-    loads = phases.loads_of(cell) * (2 + phases.is_staged(cell))
-    read = {n for node in cell.nodes if not node.is_fixed for n in node.operands}
-    fixed = [node for node in read if node.is_fixed and not isinstance(node, ir.Constant)]
-    waiting = [store.node for store in phases.phases_of(cell)[-1].stores]
-    return sum(layout.values(n.width) for n in (*cell.updates, *loads, *fixed, *waiting))
+    """About the most that a thread keeps across an exchange."""
+    fetched = phases.loads_of(cell) * (1 + phases.is_staged(cell, layout))
+    counts = [
+        sum(layout.values(width) * n for width, n in live.items())
+        for live in phases.live_widths(cell)
+    ]
+    return sum(layout.values(node.width) for node in fetched) + max(counts, default=0)
 
 
 def _pinned_registers(exchanges: Sequence[Exchange]) -> int:
@@ -164,8 +166,9 @@ def _pinned_registers(exchanges: Sequence[Exchange]) -> int:
 def _weight_registers(
     cell: ir.Cell, layout: Layout, link: Link, exchanges: Sequence[Exchange]
 ) -> int:
-    multiplications = (m for exchange in exchanges for m in exchange.multiplications)
+    multiplications = [m for exchange in exchanges for m in exchange.multiplications]
     sums = (m.tiling.tiles * m.arithmetic.sum_registers(layout.rows) for m in multiplications)
     taken = _WORKING_REGISTERS + live_values(cell, layout) + max(sums, default=0)
+    taken += _MULTIPLIER_REGISTERS * max(0, len(multiplications) - 3)
     taken += _pinned_registers(exchanges) + _POLLING_REGISTERS * (link == "l2")
     return max(0, min(_REGISTERS - taken, _MOST_WEIGHT_REGISTERS))

@@ -15,7 +15,13 @@ from jaxgpu._scan.kernel.parcels import Operand, Parcel, Partials
 from jaxgpu._scan.kernel.plan import Plan
 from jaxgpu._scan.kernel.products import Multiplication, Ragged
 
-_TYPES = {"float32": "float", "int32": "int32_t", "uint32": "uint32_t", "bool": "bool"}
+_TYPES = {
+    "float32": "float",
+    "int32": "int32_t",
+    "uint32": "uint32_t",
+    "bool": "bool",
+    "complex64": "lax::Ranked",
+}
 _MOST_READ_ALONE = 16  # Lanes share the folding of more partial results.
 _CHAINS = 4  # Of mma instructions, that a warp needs to keep its tensor core busy.
 
@@ -31,6 +37,8 @@ def stored_type(dtype: np.dtype[Any]) -> str:
 def _literal(value: Any) -> str:
     if value.dtype == np.bool:
         return _arguments(bool(value))
+    if value.dtype == operations.RANKED:
+        return f"lax::complex_({_literal(value.real)}, {_literal(value.imag)})"
     bits = f"{int(value.view(np.uint32)):#x}u"
     return f"bit_cast<{held_type(value.dtype)}>({bits})"
 
