@@ -31,16 +31,26 @@ class LoopSite(deferred.Site):
 
     @classmethod
     def of(cls, equation: core.JaxprEqn) -> Self:
-        """JAX's versions name these counts differently, so they are found from the ranks."""
-        body = equation.params["jaxpr"]
+        operands, results = ([v.aval for v in own] for own in (equation.invars, equation.outvars))
+        return cls.counted(equation.primitive, equation.params, operands, results)
+
+    @classmethod
+    def counted(
+        cls,
+        primitive: core.Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Any],
+        results: Sequence[Any],
+    ) -> Self:
+        """JAX's versions name the counts differently, so they are found from the ranks."""
+        body = params["jaxpr"]
 
         def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-            ranks = ((v.aval.ndim, aval.ndim) for v, aval in zip(outside, inside, strict=True))
-            return sum(outer == inner for outer, inner in ranks)
+            return sum(len(a.shape) == len(b.shape) for a, b in zip(outside, inside, strict=True))
 
-        carries = unstacked(equation.outvars, body.out_avals)
-        consts = unstacked(equation.invars, body.in_avals) - carries
-        return cls(equation.primitive, tuple(equation.params.items()), consts, carries)
+        carries = unstacked(results, body.out_avals)
+        consts = unstacked(operands, body.in_avals) - carries
+        return cls(primitive, tuple(params.items()), consts, carries)
 
     def parts(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """The consts, the carries and the xs."""

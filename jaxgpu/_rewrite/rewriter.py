@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -38,6 +38,10 @@ class Rewriter(abc.ABC):
     @abc.abstractmethod
     def replace(self, equation: core.JaxprEqn) -> core.JaxprEqn | None:
         """An equation with the same operands and results, or None for one that is not wanted."""
+
+    def prepared(self, equations: Sequence[core.JaxprEqn]) -> Sequence[core.JaxprEqn]:
+        """A jaxpr's equations, one for one, for a rewriter that must first see them together."""
+        return equations
 
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         """JAX's options while the function, or any rule in it, is traced."""
@@ -107,7 +111,7 @@ class Rewriter(abc.ABC):
     def _rewrite_jaxpr(self, jaxpr: Any) -> Any:
         known = _rewritten.setdefault(jaxpr, {})
         if self not in known:
-            equations = list(map(self.rewrite, jaxpr.eqns))
+            equations = list(map(self.rewrite, self.prepared(jaxpr.eqns)))
             if _are_same(equations, jaxpr.eqns):
                 known[self] = None
             elif isinstance(jaxpr, core.Jaxpr):

@@ -7,14 +7,18 @@ import jax
 import numpy as np
 
 from jaxgpu._rewrite.loops import LoopSite
-from jaxgpu._scan import keys, products, simplify
+from jaxgpu._scan import keys, products, simplify, totals, windows
 from jaxgpu._scan.graph import Graph, Rule, is_plain_array
 from jaxgpu._scan.loop import Equation, Level, Loop, NotACell, NothingToFuse, Value
 
 
 def _rules(name: str) -> list[Rule]:
-    modules = simplify, products, keys
-    return [simplify.own_op, *(rule for module in modules for rule in module.RULES.get(name, ()))]
+    modules = simplify, windows, products, keys
+    return [
+        simplify.empty,
+        simplify.own_op,
+        *(rule for module in modules for rule in module.RULES.get(name, ())),
+    ]
 
 
 def unchanged(site: LoopSite) -> list[int]:
@@ -62,7 +66,7 @@ def flatten(site: LoopSite, avals: Sequence[Any], given: Collection[int] = ()) -
         for v in results[: len(carries)]
     ]
     kept = [i for i in range(len(carries)) if i not in (*given, *fixed)]
-    return Loop(
+    loop = Loop(
         (*consts, *(carries[i] for i in fixed)),
         tuple(carries[i] for i in kept),
         (*xs, *(carries[i] for i in given)),
@@ -71,3 +75,4 @@ def flatten(site: LoopSite, avals: Sequence[Any], given: Collection[int] = ()) -
         site.params["length"],
         site.params["reverse"],
     )
+    return totals.with_plain_sums(loop, graph)

@@ -41,7 +41,7 @@ class Motion:
     states: tuple[int, ...]  # The carries that the inner loop has.
     summed: tuple[Value, ...]  # What its further carries add up.
     stored: tuple[Value, ...]  # What its ys stand for.
-    sums: dict[int, list[Value]]
+    sums: dict[int, Value]
     moved: list[Equation]
 
     def run(
@@ -132,7 +132,7 @@ def move(loop: Loop, keep_cheap_work: bool = True) -> Motion:
     for equation in sorted(inside, key=lambda equation: equation.serial):
         _check_inside(equation)
     unread = [v for i, v in enumerate(loop.updates) if i not in states and i not in sums]
-    terms = [term for terms in sums.values() for term in terms]
+    terms = list(sums.values())
     summed: list[Value] = []
     if keep_cheap_work:
         _keep_outputs([*loop.ys, *totals.needs(terms)], inside)

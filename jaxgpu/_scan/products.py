@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxgpu import _checks, _precision
 from jaxgpu._scan.graph import Graph, Rule
-from jaxgpu._scan.loop import Equation, Level, NotACell, Value
+from jaxgpu._scan.loop import Equation, Level, NotACell, Value, is_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,39 @@ def _multiply(dot: Equation, operand: jax.Array, weights: jax.Array) -> Any:
     return dot.primitive.bind(*ordered, **dot.params)
 
 
+def _of_integers(graph: Graph, dot: Equation) -> Sequence[Value] | None:
+    """Spikes times weights, for one. The operand that is no float is converted first."""
+    if not is_float(dot.result) or sum(map(is_float, dot.operands)) != 1:
+        return None
+    (dtype,) = (value.dtype for value in dot.operands if is_float(value))
+    if any(jnp.issubdtype(value.dtype, jnp.complexfloating) for value in dot.operands):
+        return None
+
+    def converted(*operands: jax.Array) -> Any:
+        wide = jnp.promote_types(dtype, dot.result.dtype)
+        return dot.primitive.bind(*(x.astype(wide) for x in operands), **dot.params)
+
+    return graph.call(converted, *dot.operands, instead_of=dot)
+
+
+def _of_two_vectors(graph: Graph, dot: Equation) -> Sequence[Value] | None:
+    """In a dot product of two of a row's vectors, or in a scaling, neither side is weights."""
+    large, small = sorted(sides(dot), key=lambda side: -side.value.size)
+    if small.free or (large.free and large.contracted) or not is_float(dot.result):
+        return None
+    if not dot.result.is_carried or any(v.level is Level.FIXED for v in dot.operands):
+        return None
+
+    def spelled_out(*operands: jax.Array) -> jax.Array:
+        wide = jnp.promote_types(dot.result.dtype, jnp.float32)
+        a = operands[large.position].transpose(*large.batch, *large.contracted, *large.free)
+        b = operands[small.position].transpose(*small.batch, *small.contracted)
+        terms = a.astype(wide) * lax.broadcast_in_dim(b.astype(wide), a.shape, range(b.ndim))
+        return terms.sum(tuple(range(len(small.batch), b.ndim))).astype(dot.result.dtype)
+
+    return graph.call(spelled_out, *dot.operands, instead_of=dot)
+
+
 def _of_concatenation(graph: Graph, dot: Equation) -> Sequence[Value] | None:
     """[x, h] @ w is x @ w[:n] + h @ w[n:], and the first of those can leave the loop."""
     operand, weights = sides(dot)
@@ -98,4 +131,7 @@ def _of_some_columns(graph: Graph, cut: Equation) -> Sequence[Value] | None:
     return graph.call(of_columns, operand.value, weights.value, instead_of=dot)
 
 
-RULES: dict[str, Sequence[Rule]] = {"dot_general": [_of_concatenation], "slice": [_of_some_columns]}
+RULES: dict[str, Sequence[Rule]] = {
+    "dot_general": [_of_integers, _of_two_vectors, _of_concatenation],
+    "slice": [_of_some_columns],
+}

@@ -16,7 +16,7 @@ from jaxgpu._rewrite import deferred, kinds
 from jaxgpu._rewrite.deferred import Route, Site, Target
 from jaxgpu._rewrite.loops import LoopSite
 from jaxgpu._rewrite.rewriter import Rewriter
-from jaxgpu._scan import gain, ir, op
+from jaxgpu._scan import gain, ir, op, windows
 from jaxgpu._scan.kernel import planner
 from jaxgpu._scan.loop import Equation, NotACell, NothingToFuse
 from jaxgpu._scan.program import Program, analyse
@@ -31,12 +31,16 @@ class Scans(Rewriter):
     implementation: Implementation
     enters_steps: bool  # Whether loops within a step are fused too.
     is_derived: bool = False  # Whether the loops are what JAX's rules made of the user's.
+    is_backward: bool = False
 
     follows_hidden_work = False
 
     @property
     def is_forced(self) -> bool:
         return self.implementation in ("cuda", "portable")
+
+    def prepared(self, equations: Sequence[core.JaxprEqn]) -> Sequence[core.JaxprEqn]:
+        return equations if self.implementation == "jax" else windows.with_places_inside(equations)
 
     def replace(self, equation: core.JaxprEqn) -> Any:
         """A loop that is no cell stays JAX's own, so nothing about it changes."""
@@ -54,14 +58,20 @@ class Scans(Rewriter):
             return kinds.marked(equation, self.name)
         return deferred.defer(equation, self._derived(), LoopSite.of(equation))
 
+    def transposed(self, site: Site, avals: Any) -> Self:
+        return dataclasses.replace(self, is_backward=not self.is_backward)
+
     def _derived(self) -> Self:
         return dataclasses.replace(self, products=None, enters_steps=False, is_derived=True)
+
+    def _say(self, refusal: NotACell) -> str:
+        return f"{refusal}{', going backward' * self.is_backward}"
 
     def _object(self, refusal: NotACell) -> None:
         if self.is_forced and not isinstance(refusal, NothingToFuse):
             raise ValueError(
-                f"{self.name}: this loop cannot be fused: {refusal}. Pass implementation=None to "
-                "run it as lax.scan."
+                f"{self.name}: this loop cannot be fused: {self._say(refusal)}. Pass "
+                "implementation=None to run it as lax.scan."
             )
 
     def route(self, site: Site, avals: Any, target: Target) -> Route:
@@ -69,7 +79,7 @@ class Scans(Rewriter):
         subject, program = f"{self.name} loop", analyse(site, tuple(avals))
         if isinstance(program, NotACell):
             self._object(program)
-            return Route(site.bind, subject, f"lax.scan, because {program}")
+            return Route(site.bind, subject, f"lax.scan, because {self._say(program)}")
         if reason := self.reason_for_lax(program, avals, target):
             self._object(NotACell(reason))
             return Route(site.bind, subject, f"lax.scan, because {reason}")

@@ -12,9 +12,12 @@ from jax import lax
 from jax.extend import core
 
 from jaxgpu._rewrite import deferred
+from jaxgpu._rewrite.loops import LoopSite
 from jaxgpu._scan.graph import Graph, Rule
-from jaxgpu._scan.loop import Equation, Level, Value, is_float
+from jaxgpu._scan.loop import Equation, Level, Value, is_float, is_key
 from jaxgpu.ffi.primitive import Op, named, pick
+
+MOST_INNER_STEPS = 16
 
 # table[index] for a flat table, at each place of `index`. An index out of range is clamped.
 look_up_p = core.Primitive("jaxgpu_look_up")
@@ -179,21 +182,38 @@ def _cond(graph: Graph, equation: Equation) -> Sequence[Value] | None:
     ]
 
 
-def _single_step(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """A loop of one step is its body."""
+def _short_loop(graph: Graph, equation: Equation) -> Sequence[Value] | None:
+    """A few steps within a step, such as an integrator's, are written out."""
     site = equation.params.get("site", equation)
-    if site.primitive.name != "scan" or site.params["length"] != 1:
+    if site.primitive.name != "scan" or not any(v.is_carried for v in equation.operands):
         return None
+    body, length = site.params["jaxpr"], site.params["length"]
+    if not 0 < length <= MOST_INNER_STEPS:
+        return None
+    consts, carries, xs = LoopSite.counted(
+        site.primitive, site.params, equation.operands, equation.results
+    ).parts(equation.operands)
 
-    def shaped(values: Sequence[Value], likes: Sequence[Any]) -> list[Value]:
-        def reshape(*arrays: Any) -> list[Any]:
-            return [lax.reshape(x, like.shape) for x, like in zip(arrays, likes, strict=True)]
+    def of_step(t: int, *arrays: jax.Array) -> list[jax.Array]:
+        return [lax.index_in_dim(x, t, keepdims=False) for x in arrays]
 
-        return graph.call(reshape, *values, instead_of=equation)
+    ys = {}
+    for t in range(length)[:: -1 if site.params["reverse"] else 1]:
+        x = graph.call(functools.partial(of_step, t), *xs, instead_of=equation)
+        results = graph.inline(body, [*consts, *carries, *x], equation)
+        carries, ys[t] = results[: len(carries)], results[len(carries) :]
+    stacks = zip(*(ys[t] for t in range(length)), strict=True)
+    return [
+        *carries,
+        *(graph.call(lambda *y: jnp.stack(y), *y, instead_of=equation)[0] for y in stacks),
+    ]
 
-    body = site.params["jaxpr"]
-    results = graph.inline(body, shaped(equation.operands, body.in_avals), equation)
-    return shaped(results, equation.results)
+
+def empty(graph: Graph, equation: Equation) -> Sequence[Value] | None:
+    """An empty array depends on nothing."""
+    if any(value.size or is_key(value) for value in equation.results):
+        return None
+    return [graph.constant(np.zeros(value.shape, value.dtype), value) for value in equation.results]
 
 
 def own_op(graph: Graph, equation: Equation) -> Sequence[Value] | None:
@@ -213,7 +233,7 @@ RULES: dict[str, Sequence[Rule]] = {
     **dict.fromkeys(("convert_element_type", "slice"), (_changes_nothing,)),
     **dict.fromkeys(("argmax", "argmin"), (_position_of_extreme,)),
     **dict.fromkeys(("integer_pow", "square"), (_as(_integer_power),)),
-    **dict.fromkeys(("scan", deferred.primitive.name), (_single_step,)),
+    **dict.fromkeys(("scan", deferred.primitive.name), (_short_loop,)),
     "concatenate": [_without_empty_parts],
     "cond": [_cond],
     "dynamic_slice": [_dynamic_slice],

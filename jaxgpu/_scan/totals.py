@@ -5,6 +5,8 @@ so a weight's gradient is one product over all steps, and no step's share of it 
 """
 
 import collections
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpu._scan.loop import Equation, Level, Loop, Value, evaluate, is_float
+from jaxgpu._scan.graph import Graph
+from jaxgpu._scan.loop import Equation, Level, Loop, Value, equations_of, evaluate, is_float
 
 _BUSY_RESULT = 128 * 128**2  # A tile for each multiprocessor of a large GPU.
 _LEAST_DEPTH, _MOST_PARTS = 512, 64
@@ -27,36 +30,82 @@ _LINEAR = {
 }
 
 
-def find(loop: Loop) -> dict[int, list[Value]]:
-    """The carries that are such sums, each with the terms that a step adds."""
-    readers: dict[Value, list[Equation | None]] = collections.defaultdict(list)
-    for equation in loop.equations:
-        for operand in equation.operands:
-            readers[operand].append(equation)
-    for value in (*loop.updates, *loop.ys):
-        readers[value].append(None)
+def with_plain_sums(loop: Loop, graph: Graph) -> Loop:
+    """Says each such carry's update as `carry + term`, so that a step's parts meet first.
 
-    found = {}
-    for i, (value, update) in enumerate(zip(loop.carries, loop.updates, strict=True)):
-        terms: list[Value] = []
-        while len(readers[value]) == 1 and (sum_ := readers[value][0]) and sum_.name in _SUMS:
-            terms += [operand for operand in sum_.operands if operand is not value]
-            value = sum_.result
-        if value is update and len(readers[value]) == 1:
-            found[i] = terms
-    return found
+    A step may add and subtract several parts, and may select between sums.
+    """
+    updates = list(loop.updates)
+    for i, carry in enumerate(loop.carries):
+        tainted = {carry}
+        for equation in loop.equations:
+            if not tainted.isdisjoint(equation.operands):
+                tainted.update(equation.results)
+        others = (*loop.updates[:i], *loop.updates[i + 1 :], *loop.ys)
+        steps = [e for e in equations_of([updates[i]]) if e.results[0] in tainted]
+        if not steps or not tainted.isdisjoint(others) or not all(_adds(e, tainted) for e in steps):
+            continue
+
+        def call(fn: Callable[..., Any], *operands: Value, origin: Equation = steps[-1]) -> Value:
+            return graph.call(fn, *operands, instead_of=origin)[0]
+
+        zero = call(lambda like=carry: jnp.zeros(like.shape, like.dtype))
+        terms = {carry: zero}
+        for equation in steps:
+            operands = [terms.get(operand, operand) for operand in equation.operands]
+            terms[equation.result] = call(functools.partial(_rerun, equation), *operands)
+        updates[i] = call(lax.add, carry, terms[updates[i]])
+    return dataclasses.replace(loop, updates=tuple(updates))
 
 
+def _adds(equation: Equation, tainted: Container[Value]) -> bool:
+    """Whether its result is the carry plus something, if that is so of its tainted operands."""
+    has_carry = [operand in tainted for operand in equation.operands]
+    if equation.name == "select_n":
+        return not has_carry[0] and all(has_carry[1:])
+    is_a_sum = equation.name in _SUMS or (equation.name == "sub" and has_carry[0])
+    return (
+        is_a_sum
+        and sum(has_carry) == 1
+        and all(v.shape == equation.result.shape for v in equation.operands if v in tainted)
+    )
+
+
+def _rerun(equation: Equation, *arrays: jax.Array) -> Any:
+    return equation.primitive.bind(*arrays, **equation.params)
+
+
+def find(loop: Loop) -> dict[int, Value]:
+    """The carries that are plain sums, each with the term that a step adds."""
+    operands = (operand for equation in loop.equations for operand in equation.operands)
+    uses = collections.Counter((*operands, *loop.updates, *loop.ys))
+    return {
+        i: sum_.operands[1]
+        for i, (carry, update) in enumerate(zip(loop.carries, loop.updates, strict=True))
+        if (sum_ := update.made_by("add")) and sum_.operands[0] is carry
+        if uses[carry] == uses[update] == 1
+    }
+
+
+@functools.lru_cache(4096)
 def _passes_through(value: Value) -> bool:
-    """Whether its sum over the steps is the same operation on the sums of its operands."""
+    """Whether its sum over the steps is taken as the same operation on the sums of its operands."""
     equation = value.equation
     if not equation or value.level is Level.FIXED:
         return False
     if not all(map(is_float, (value, *equation.operands))):
         return False
-    changing = [operand.level is not Level.FIXED for operand in equation.operands]
-    is_scaled = equation.name == "mul" and sum(changing) == 1
-    return equation.name in _LINEAR or is_scaled
+    changing = [operand for operand in equation.operands if operand.level is not Level.FIXED]
+    if equation.name in (*_SUMS, "sub") and not any(map(_is_zero, equation.operands)):
+        # Two large sums would cancel, so terms are parted only to reach a product.
+        return any(map(_whole, _ends(changing)))
+    return equation.name in _LINEAR or (equation.name == "mul" and len(changing) == 1)
+
+
+def _is_zero(value: Value) -> bool:
+    while spread := value.made_by("broadcast_in_dim"):
+        value = spread.operands[0]
+    return not value.shape and value.constant is not None and not value.constant
 
 
 def _ends(terms: Iterable[Value]) -> list[Value]:
@@ -94,7 +143,7 @@ def needs(terms: Iterable[Value], summed: Container[Value] = ()) -> list[Value]:
 
 def total(
     init: jax.Array,
-    terms: Sequence[Value],
+    term: Value,
     length: int,
     at_every_step: Callable[[Value], Any],
     summed: Mapping[Value, jax.Array],
@@ -125,9 +174,9 @@ def total(
         dtype = np.result_type(*(array.dtype for array in arrays))
         return equation.run(*(array.astype(dtype) for array in arrays))
 
-    known = {end: start(end) for end in _ends(terms)}
-    evaluate([term for term in terms if term not in known], known, linear)
-    return sum((known[term] for term in terms), _widened(init)).astype(init.dtype)
+    (summed_term,) = evaluate([term], {end: start(end) for end in _ends([term])}, linear)
+    result: jax.Array = (_widened(init) + summed_term).astype(init.dtype)
+    return result
 
 
 def _widened(array: jax.Array) -> jax.Array:

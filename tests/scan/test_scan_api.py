@@ -79,6 +79,7 @@ class LookalikesTest(harness.TestCase):
         forward, backward = loops(jaxgpu.explain(ours, *jax.device_put(loop.arguments), gpu="H100"))
         self.assertNotIn("mixes rows", forward)
         self.assertIn("lax.scan, because its step mixes rows", backward)
+        self.assertIn("going backward", backward)
         expected = fused.in_float64(functools.partial(train, lax.scan), *loop.arguments)
         self.assertLess(fused.largest_error(jax.jit(ours)(*loop.arguments), expected), 2e-5)
 
