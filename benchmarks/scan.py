@@ -35,6 +35,7 @@ CASES = {case.name: case for case in (*CELLS, *STOCK, *MODELS)}
 IN_THE_MEAN = {case.name for case in CELLS} - {"mingru"}
 IMPLEMENTATIONS = {"default": None, "cuda": "cuda", "portable": "portable", "jax": "jax"}
 MODES = "forward", "train"
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 Row = tuple[str, str, str]  # The case's name, the dtype and the mode.
 
@@ -65,7 +66,7 @@ def contender(case: Case, name: str) -> Callable[..., Any]:
     return functools.partial(case.model, scan)
 
 
-def build(row: Row, who: str, arguments: concurrent.futures.Future[Any]) -> Program:
+def build(row: Row, who: str, arguments: concurrent.futures.Future[Any], quick: bool) -> Program:
     name, _, mode = row
     model, args = contender(CASES[name], who), arguments.result()
 
@@ -75,8 +76,10 @@ def build(row: Row, who: str, arguments: concurrent.futures.Future[Any]) -> Prog
         y, back = jax.vjp(lambda w, x: model(w, x, extras), w, x)
         return y, back(d_y)
 
+    # Both of jaxgpu's contenders are treated alike, and every peer in plain JAX is autotuned.
+    options = UNTUNED if quick and who in (*IMPLEMENTATIONS, "layer") else None
     start = time.perf_counter()
-    compiled = jax.jit(program).lower(*args).compile()
+    compiled = jax.jit(program).lower(*args).compile(options)
     results = jax.block_until_ready(compiled(*args))
     return Program(compiled, args, results, time.perf_counter() - start)
 
@@ -89,7 +92,7 @@ def built(rows: list[Row], options: argparse.Namespace) -> Iterator[tuple[Row, P
             arguments = {key: pool.submit(data, *key) for key in {row[:2] for row in some}}
             programs = {
                 row: {
-                    who: pool.submit(build, row, who, arguments[row[:2]])
+                    who: pool.submit(build, row, who, arguments[row[:2]], options.quick)
                     for who in (*CASES[row[0]].peers, *options.implementation)
                 }
                 for row in some
@@ -161,6 +164,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--implementation", nargs="+", choices=IMPLEMENTATIONS, default=["default"])
     parser.add_argument("--mode", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="threads that compile")
+    parser.add_argument("--quick", action="store_true", help="autotune only the plain-JAX peers")
     parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
     options = timing.parse_on_a_gpu(parser)
     try:
@@ -179,8 +183,8 @@ def main() -> None:
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; times in microseconds\n")
     rows = [
         (case.name, dtype, mode)
-        for case in options.cases
         for dtype in options.dtype
+        for case in options.cases
         for mode in options.mode
         if mode == "forward" or case.trains
     ]
