@@ -55,7 +55,7 @@ class Loop {
  public:
   static constexpr const char* kName = "jaxgpu_scan_v1";
 
-  explicit Loop(Call& call) : needs_(call), is_executed_(call.has_addresses()) {
+  explicit Loop(Call& call) : needs_(call), is_guarded_(call.flag("is_guarded")) {
     name_ = call.attribute<std::string_view>("name");
     source_ = call.attribute<std::string_view>("source");
     portable_ = call.attribute<bool>("portable");
@@ -75,8 +75,8 @@ class Loop {
 
   // Teams that post to L2 wait for each other's blocks, so only as many start as fit at once.
   Status launch(Queue& queue) const {
-    if (!needs_.are_met_by(queue.device())) {  // XLA also prepares a branch that is never taken.
-      if (!is_executed_) return {};
+    if (!needs_.are_met_by(queue.device())) {
+      if (is_guarded_) return {};  // XLA also prepares and captures a branch that is never taken.
       return invalid_argument(
           "this loop was compiled for another GPU or another release of jaxgpu");
     }
@@ -97,7 +97,7 @@ class Loop {
 
  private:
   Needs needs_;
-  bool is_executed_;
+  bool is_guarded_;  // Whether the program asks `Fits` first.
   std::string_view name_, source_;
   bool portable_;
   int team_blocks_, threads_, teams_, launch_teams_;

@@ -28,6 +28,7 @@ class Config:
     implementation: Implementation
     cell: ir.Cell
     device: Device  # The one to plan for.
+    for_export: bool = False
 
     @functools.cached_property
     def names(self) -> dict[ir.Array, str]:
@@ -64,10 +65,10 @@ def _reference(operands: Arrays, results: Names, config: Config) -> Arrays:
 
 def fits(config: Config) -> jax.Array:
     """Whether whatever runs an exported program can run this cell's kernel."""
-    return scan.fits(needs_of(_plan_of(config.cell, config), config.device))
+    return scan.fits(_needs_of(_plan_of(config.cell, config), config.device))
 
 
-def needs_of(plan: Plan, device: Device) -> scan.Needs:
+def _needs_of(plan: Plan, device: Device) -> scan.Needs:
     return scan.Needs(
         headers=loader.extension().HEADERS,
         needs_ampere=device.instructions != "turing",
@@ -77,9 +78,10 @@ def needs_of(plan: Plan, device: Device) -> scan.Needs:
     )
 
 
-def launch_of(plan: Plan, portable: bool) -> scan.Launch:
+def _launch_of(plan: Plan, config: Config) -> scan.Launch:
     grid = plan.layout.blocks, plan.layout.threads, plan.teams, plan.launch_teams
-    return scan.Launch(*emit.source(plan), portable, *grid, plan.cell.steps)
+    is_portable = config.implementation == "portable"
+    return scan.Launch(*emit.source(plan), is_portable, *grid, plan.cell.steps, config.for_export)
 
 
 def _plan_of(cell: ir.Cell, config: Config) -> Plan:
@@ -96,7 +98,7 @@ def _by_kernel(operands: Arrays, results: Names, config: Config) -> Arrays:
         arrays[buffer] if isinstance(buffer, ir.Array) else buffer.weights(arrays, plan.layout)
         for buffer in emit.buffers_of(plan)[: -len(plan.cell.outputs)]
     ]
-    call = needs_of(plan, config.device), launch_of(plan, config.implementation == "portable")
+    call = _needs_of(plan, config.device), _launch_of(plan, config)
     return scan.loop(*call, buffers, _shapes(operands, config), _workspace_bytes_of(plan))
 
 

@@ -95,7 +95,9 @@ class Scans(Rewriter):
         return Route(fused_if_it_fits if target.for_export and target.card else fused, subject)
 
     def config(self, cell: ir.Cell, target: Target) -> op.Config:
-        return op.Config(self.name, self.implementation, cell, self._device(target))
+        return op.Config(
+            self.name, self.implementation, cell, self._device(target), target.for_export
+        )
 
     def reason_for_lax(self, program: Program, avals: Any, target: Target) -> str | None:
         if not target.card:

@@ -36,6 +36,7 @@ class Launch(NamedTuple):
     teams: int
     launch_teams: int  # The most in one launch.
     steps: int
+    is_guarded: bool  # Whether it stands in a branch that is taken only if it `fits`.
 
 
 def attributes(*parts: Needs | Launch) -> dict[str, Any]:

@@ -248,7 +248,7 @@ class MeaningTest(harness.TestCase):
 
         self.check(run, *small())
 
-    @parameterized.product(op=(jnp.argmax, jnp.argmin), dtype=("float32", "int32"), width=(2, 70))
+    @parameterized.product(op=("argmax", "argmin"), dtype=("float32", "int32"), width=(2, 70))
     def test_the_first_extreme_wins_and_a_nan_beats_it(self, op, dtype, width):
         values = [0, -0.0, 1, -1] + [np.inf, -np.inf, np.nan] * (dtype == "float32")
         rng = np.random.default_rng(0)
@@ -256,11 +256,13 @@ class MeaningTest(harness.TestCase):
 
         def run(x):
             def step(last, x):
-                return (op(jnp.where(last[:, None] < 0, 0, x), 1),) * 2
+                return (getattr(jnp, op)(jnp.where(last[:, None] < 0, 0, x), 1),) * 2
 
-            return lax.scan(step, jnp.zeros(5, int), x)
+            return lax.scan(step, jnp.zeros(5, int), x)[1]
 
-        self.check(run, np.array(x).astype(dtype), tolerance=0)
+        # NumPy is the oracle, since on a GPU XLA may pick any of several NaNs.
+        x = np.array(x).astype(dtype)
+        self.assert_equal(jax.jit(fused.fuse_anywhere(run))(x), getattr(np, op)(x, 2))
 
     def test_the_step_functions_of_jaxgpu(self):
         weights = jaxgpu.RNNWeights.init(jax.random.key(0), "gru", 16, 16)

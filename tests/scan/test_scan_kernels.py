@@ -99,7 +99,10 @@ class CompilingTest(harness.TestCase):
         case = Case("cluster", 8, 4, 32, 256)
         with case.forced(harness.card("H100")), launches.lowering_for("H100"):
             call, _ = launches.calls_of(case.train(), *case.arguments())
-        self.assertLen(launches.planned(call, harness.card(card), **changes), int(fits))
+        planned = functools.partial(launches.planned, call, harness.card(card), **changes)
+        self.assertLen(planned(is_guarded=True), int(fits))
+        if not fits:
+            self.assertRaisesRegex(RuntimeError, "another GPU or another release", planned)
 
 
 @harness.needs_gpu
