@@ -115,6 +115,16 @@ def floats(op: str, name: str, value: object) -> jax.Array:
     return converted if isinstance(converted, jax.Array) else jnp.asarray(converted)
 
 
+def factor(op: str, name: str, value: object) -> jax.Array:
+    """An operand of a matrix product, which may also be complex64."""
+    converted = array(op, name, value)
+    if not jnp.issubdtype(converted.dtype, jnp.complexfloating):
+        return floats(op, name, converted)
+    if jax.dtypes.canonicalize_dtype(converted.dtype) != np.complex64:
+        raise TypeError(f"{op}: a complex {name} must be complex64, got {converted.dtype}.")
+    return jnp.asarray(converted)
+
+
 def as_dtype(value: jax.Array | np.ndarray, dtype: DTypeLike) -> jax.Array:
     """Outside jit, even a cast that changes nothing costs as much as a small op, or more."""
     if isinstance(value, jax.Array) and value.dtype == dtype:

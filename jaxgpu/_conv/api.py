@@ -54,7 +54,7 @@ def conv2d(
     operands = {"x": _checks.floats(name, "x", x)}
     if isinstance(w, Prepared):
         mode = prepared.check(name, "w", w, precision, filter_too=True)
-        operands |= {"w": jnp.asarray(w.w), "ready": w.ready}
+        operands |= {"w": _checks.floats(name, "w.w", w.w), "ready": w.ready}
     else:
         mode = _precision.resolve(name, precision, default="highest")
         operands["w"] = _checks.floats(name, "w", w)

@@ -120,7 +120,7 @@ def conv_general_dilated(
 ) -> jax.Array:
     """`lax.conv_general_dilated` at one of jaxgpu's modes, on the kernels where they are faster.
 
-    They take one or two spatial axes, in any layout. `precision` is as in `matmul`, and
+    They take up to three spatial axes, in any layout. `precision` is as in `matmul`, and
     `implementation` as in `with_precision`.
 
     >>> flax.linen.Conv(64, (3, 3), conv_general_dilated=conv_general_dilated)  # doctest: +SKIP

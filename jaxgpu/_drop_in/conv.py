@@ -29,7 +29,9 @@ _MISPARTITIONS = release(jax.__version__) < (0, 12)
 
 
 def lacking(x: Any, params: dict[str, Any]) -> str | None:
-    return None if x.ndim in (3, 4) else f"{x.ndim - 2} spatial axes"
+    if x.ndim == 5 and x.sharding.mesh.explicit_axes:
+        return "3 spatial axes on a mesh with explicit axes"
+    return None if x.ndim in (3, 4, 5) else f"{x.ndim - 2} spatial axes"
 
 
 def work(x: Any, w: Any, like: Any, params: dict[str, Any]) -> Work:
@@ -85,6 +87,8 @@ def by_kernels(
     x_axes, w_axes, y_axes = params["dimension_numbers"]
     if _has_one_patch(x, w, params):
         return _as_a_product(x, w, like, params, config)
+    if x.ndim == 5:
+        return _by_planes(x, w, like, params, config)
 
     x = x.transpose(x_axes[0], *x_axes[2:], x_axes[1])
     w = w.transpose(*w_axes[2:], w_axes[1], w_axes[0])
@@ -116,6 +120,37 @@ def by_kernels(
     y = jnp.squeeze(y, 1) if is_row else y
     y = y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]))
     return _sharding.laid_out(y, like.sharding.spec)
+
+
+def _by_planes(
+    x: jax.Array, w: jax.Array, like: Any, params: dict[str, Any], config: gemm_spec.Config
+) -> jax.Array:
+    """Each plane of the result is an image, and the planes that it reads are more channels."""
+    x_axes, w_axes, y_axes = params["dimension_numbers"]
+    x = x.transpose(x_axes[0], *x_axes[2:], x_axes[1])
+    w = w.transpose(*w_axes[3:], w_axes[2], w_axes[1], w_axes[0])
+    along = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
+    stride, (before, after), spacing, dilation = (params[name][0] for name in along)
+    batch, planes, *pixels, outputs = (
+        like.shape[axis] for axis in (y_axes[0], *y_axes[2:], y_axes[1])
+    )
+
+    x = lax.pad(
+        x, np.zeros((), x.dtype), [(0, 0, 0), (before, after, spacing - 1), *[(0, 0, 0)] * 3]
+    )
+    x = x.reshape(*x.shape[:4], params["feature_group_count"], -1)
+    starts = range(0, w.shape[2] * dilation, dilation)
+    x = jnp.stack([x[:, i : i + (planes - 1) * stride + 1 : stride] for i in starts], 5)
+    x, w = lax.collapse(lax.collapse(x, 4), 0, 2), lax.collapse(w, 2, 4)
+
+    numbers = lax.conv_dimension_numbers(x.shape, w.shape, ("NHWC", "HWIO", "NHWC"))
+    flat = params | {name: params[name][1:] for name in along} | {"dimension_numbers": numbers}
+    whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
+    y = by_kernels(
+        x, w, like.update(shape=(batch * planes, *pixels, outputs), sharding=whole), flat, config
+    )
+    y = y.reshape(batch, planes, *pixels, outputs)
+    return y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]))
 
 
 def _groups_first(a: jax.Array, axis: int, groups: int) -> jax.Array:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxgpu import _sharding
 from jaxgpu._drop_in.cost import Work
-from jaxgpu._gemm import op, spec
+from jaxgpu._gemm import op, parts, spec
 from jaxgpu._gemm.broadcast import regroup
 
 ROLE = op.product.role
@@ -51,6 +51,12 @@ def by_kernels(
 ) -> jax.Array:
     """a and b have one dtype. The result has the type of `like`."""
     (a_summed, b_summed), (a_batch, b_batch) = params["dimension_numbers"]
+    if parts.is_complex(a):
+        numbers = ((*a_summed, a.ndim), (*b_summed, b.ndim)), (a_batch, b_batch)
+        sharding = like.sharding.update(spec=(*like.sharding.spec, None))
+        real = like.update(shape=(*like.shape, 2), dtype=np.dtype(np.float32), sharding=sharding)
+        factors = parts.as_rows(a), parts.as_blocks(b)
+        return parts.from_rows(by_kernels(*factors, real, {"dimension_numbers": numbers}, config))
 
     def labels(x: jax.Array, batch: Sequence[int], summed: Sequence[int], first: int) -> str:
         """Paired axes are named for their place in a."""

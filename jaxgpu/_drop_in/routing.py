@@ -15,7 +15,7 @@ from jax.extend.core import primitives
 from jaxgpu import _checks, _precision, _sharding
 from jaxgpu._checks import Implementation
 from jaxgpu._drop_in import conv, cost, dot
-from jaxgpu._gemm import reference, spec
+from jaxgpu._gemm import parts, reference, spec
 from jaxgpu._rewrite import deferred
 from jaxgpu._rewrite.deferred import Route, Site, Target
 from jaxgpu._rewrite.rewriter import Rewriter
@@ -72,6 +72,8 @@ class Products(Rewriter):
     def reason_for_xla(self, site: Site, avals: Any, target: Target) -> str | None:
         if form := _lacking(site, avals):
             return f"no kernel takes {form}"
+        if self.implementation in (None, "jax") and (form := _unmeasured(site, avals)):
+            return f"the kernels take {form} only if implementation is 'cuda' or 'portable'"
         shapes = [aval.shape for aval in (*avals, _result(site, avals))]
         if any(0 in shape for shape in shapes):
             return "there is nothing to multiply"
@@ -134,12 +136,22 @@ def _lacking(site: Site, avals: Any) -> str | None:
         return "ragged products"
     types = *avals, _result(site, avals)
     dtypes = [like.dtype for like in types]
-    if not _are_floats(*dtypes) or jnp.float64 in dtypes:
+    is_complex = site.primitive is primitives.dot_general_p and dtypes[
+        2
+    ] == parts.COMPLEX == _promoted(avals)
+    if not is_complex and (not _are_floats(*dtypes) or jnp.float64 in dtypes):
         return "{} times {}, giving {}".format(*dtypes)
     if any(map(_sharding.is_partly_summed, types)):
         return "reduced or unreduced axes"
     form: str | None = _FORMS[site.primitive].lacking(avals[0], site.params)
     return form
+
+
+def _unmeasured(site: Site, avals: Any) -> str | None:
+    """The form of this product, if no times are known that would tell whether the kernels gain."""
+    if any(map(parts.is_complex, avals)):
+        return "complex numbers"
+    return "3 spatial axes" if _FORMS[site.primitive] is conv and avals[0].ndim == 5 else None
 
 
 def _result(site: Site, avals: Any) -> Any:

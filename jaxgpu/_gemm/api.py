@@ -1,14 +1,18 @@
 """The public matrix product."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpu import _checks, _precision
 from jaxgpu._checks import Implementation
-from jaxgpu._gemm import broadcast, prepared, spec
+from jaxgpu._gemm import broadcast, parts, prepared, spec
 from jaxgpu._gemm.prepared import Prepared
 from jaxgpu._precision import PrecisionLike
+from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.gemm import STAGES
 
 
@@ -31,9 +35,9 @@ def matmul(
     Args:
         a: [*batch, M, K] or [K].
         b: [*batch, K, N] or [K], or a `Prepared` of it. Batch axes broadcast, as in `jnp.matmul`.
-        precision: How float32 operands are multiplied: "highest", "ieee", "tf32x3", "fp16x3",
-            "tf32", "fp16" or "bf16". None means a prepared `b`'s own mode, or else follows
-            `jax.default_matmul_precision`, or else is "highest". 16-bit operands are always
+        precision: How float32 and complex64 operands are multiplied: "highest", "ieee", "tf32x3",
+            "fp16x3", "tf32", "fp16" or "bf16". None means a prepared `b`'s own mode, or else
+            follows `jax.default_matmul_precision`, or else is "highest". 16-bit operands are always
             multiplied as they are, with float32 sums.
         preferred_element_type: The result's dtype. By default that of the promoted operands.
         stages: The depth of the kernel's pipeline, from 2 to 6. None lets the planner choose.
@@ -43,13 +47,13 @@ def matmul(
     op = "matmul"
     if isinstance(a, Prepared):
         raise ValueError(f"{op}: only b may be a Prepared, got one for a. Pass a.w instead.")
-    operands = {"a": _checks.floats(op, "a", a)}
+    operands = {"a": _checks.factor(op, "a", a)}
     if isinstance(b, Prepared):
         mode = prepared.check(op, "b", b, precision)
         operands |= {"b": jnp.asarray(b.w), "prepared": b.packed, "ready": b.ready}
     else:
         mode = _precision.resolve(op, precision, default="highest")
-        operands["b"] = _checks.floats(op, "b", b)
+        operands["b"] = _checks.factor(op, "b", b)
     _check_shapes(op, operands["a"].shape, operands["b"].shape)
     if stages is not None and not (_checks.is_integer(stages) and stages in STAGES):
         raise ValueError(
@@ -57,7 +61,11 @@ def matmul(
             + _checks.static_hint(stages)
         )
 
-    dtype, result_dtype = _checks.promoted(op, operands["a"], operands["b"], preferred_element_type)
+    if parts.is_complex(operands["a"]) or parts.is_complex(operands["b"]):
+        dtype = result_dtype = _complex_dtype(op, operands, preferred_element_type)
+    else:
+        factors = operands["a"], operands["b"]
+        dtype, result_dtype = _checks.promoted(op, *factors, preferred_element_type)
     if operands["b"].dtype != dtype:  # It was packed in another type.
         operands.pop("prepared", None)
 
@@ -70,6 +78,17 @@ def matmul(
     )
     c: jax.Array = broadcast.matmul(operands, dtype, result_dtype, config)
     return c
+
+
+def _complex_dtype(op: str, operands: Arrays, asked: DTypeLike | None) -> np.dtype[Any]:
+    a, b = operands["a"], operands["b"]
+    if jnp.result_type(a, b) != parts.COMPLEX:
+        raise TypeError(f"{op}: {a.dtype} times {b.dtype} needs complex128, which no kernel takes.")
+    if asked is not None and asked not in (parts.COMPLEX, jnp.complex64):
+        raise TypeError(
+            f"{op}: a complex product's preferred_element_type must be complex64, got {asked!r}."
+        )
+    return parts.COMPLEX
 
 
 def _check_shapes(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpu import _sharding
-from jaxgpu._gemm import op, spec
+from jaxgpu._gemm import op, parts, spec
 from jaxgpu.ffi.call import Arrays
 
 
@@ -22,6 +22,11 @@ def matmul(
 ) -> jax.Array:
     """`operands` has a and b, and for a prepared b also `ready`, and `prepared` if it is usable."""
     a, b = operands["a"], operands["b"]
+    if dtype == parts.COMPLEX:
+        real = {"a": parts.left(a.astype(dtype)), "b": parts.right(b.astype(dtype))}
+        float32 = np.dtype(np.float32)
+        return parts.result(matmul(operands | real, float32, float32, config), b.ndim == 1)
+
     batch = _sharding.batch_labels(max(a.ndim, b.ndim, 2) - 2)
     m, n = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
     of_b = batch[len(batch) + 2 - b.ndim :]

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpu import _checks, _precision, _sharding
-from jaxgpu._gemm import op, spec
+from jaxgpu._gemm import op, parts, spec
 from jaxgpu._gemm.broadcast import per_matrix
 from jaxgpu._precision import PrecisionLike
 from jaxgpu.ffi.call import Arrays
@@ -64,7 +64,8 @@ class Prepared:
         shape = tuple(_checks.size(name, "each size in shape", n, least=0) for n in sizes)
         _check_rank(name, "shape", shape)
         mode = _precision.resolve(name, precision, default="highest")
-        w = jnp.zeros(shape, _checks.requested_dtype(name, "dtype", dtype))
+        is_complex = dtype is not None and dtype in (parts.COMPLEX, jnp.complex64)
+        w = jnp.zeros(shape, dtype if is_complex else _checks.requested_dtype(name, "dtype", dtype))
         leaves = {
             leaf: jnp.zeros(form.packed_shape, jnp.uint8)
             for leaf, form in _forms(name, w, mode).items()
@@ -102,7 +103,7 @@ def prepare(
     name = "prepare"
     if isinstance(w, Prepared):
         raise ValueError(f"{name}: w must be an array, got a Prepared. Pass its weight, w.w.")
-    w = _checks.floats(name, "w", w)
+    w = _checks.factor(name, "w", w)
     _check_rank(name, "w", w.shape)
     if cache is None:
         mode = _precision.resolve(name, precision, default="highest")
@@ -133,7 +134,7 @@ def check(
         raise ValueError(
             f"{op_name}: {name} was prepared for precision {mode!r}, got precision {asked!r}."
         )
-    w = _checks.floats(op_name, f"{name}.w", prepared.w)
+    w = _checks.factor(op_name, f"{name}.w", prepared.w)
     _check_rank(op_name, f"{name}.w", w.shape)
     packed, ready = (_checks.array(op_name, name, a) for a in (prepared.packed, prepared.ready))
     forms = _forms(op_name, w, mode)
@@ -176,13 +177,16 @@ def _forms(op_name: str, w: jax.Array, mode: str) -> dict[str, _Form]:
     """By the leaf that holds each. A 4-D weight may meet either op, and they sum it differently."""
 
     def form(batch: tuple[int, ...], depth: int, lines: int) -> _Form:
-        return _Form(batch, Operand(mode, w.dtype, math.prod(batch), lines, depth, k_major=False))
+        return _Form(batch, Operand(mode, dtype, math.prod(batch), lines, depth, k_major=False))
 
-    shape = (*w.shape, 1) if w.ndim == 1 else w.shape
+    dtype, shape = w.dtype, (*w.shape, 1) if w.ndim == 1 else w.shape
+    if parts.is_complex(w):
+        dtype, shape = np.dtype(np.float32), parts.right_shape(shape)
     forms = {"packed": form(shape[:-2], *shape[-2:])}
     spec.check_sizes(op_name, forms["packed"].operand)
     depth = math.prod(shape[-4:-1])
-    if w.ndim >= 4 and not jax.export.is_symbolic_dim(depth) and depth <= MAX_DIMENSION:
+    is_a_filter = w.ndim >= 4 and not parts.is_complex(w)
+    if is_a_filter and not jax.export.is_symbolic_dim(depth) and depth <= MAX_DIMENSION:
         forms["packed_filter"] = form(shape[:-4], depth, shape[-1])
     return forms
 
@@ -192,6 +196,10 @@ def _packed_leaves(prepared: Prepared) -> list[str]:
     return ["packed"] if prepared.packed_filter is None else ["packed", "packed_filter"]
 
 
+def _real(w: jax.Array) -> jax.Array:
+    return parts.right(w) if parts.is_complex(w) else w
+
+
 @functools.partial(jax.jit, static_argnames="config")
 def _pack(w: jax.Array, config: spec.Config) -> Arrays:
     def run(form: _Form, _: _sharding.Cuts, w: jax.Array) -> jax.Array:
@@ -199,7 +207,7 @@ def _pack(w: jax.Array, config: spec.Config) -> Arrays:
         return packed.reshape(form.packed_shape)
 
     leaves = {
-        leaf: _sharding.by_shards(functools.partial(run, form), w, "", "")
+        leaf: _sharding.by_shards(functools.partial(run, form), _real(w), "", "")
         for leaf, form in _forms(config.op, w, config.precision).items()
     }
     # A copy, so that donating the result does not delete the caller's array.
@@ -226,6 +234,8 @@ def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
         old = getattr(cache, leaf)
         # A filter spans matrices that may have flags of their own, and keep their old values.
         source = leaves["w"] if leaf == "packed_filter" else w
-        new = _sharding.by_shards(functools.partial(run, leaf), (source, cache.ready, old), "", "")
+        arrays = _real(source), cache.ready, _real(old)
+        new = _sharding.by_shards(functools.partial(run, leaf), arrays, "", "")
+        new = parts.from_right(new, old.shape) if parts.is_complex(old) else new
         leaves[leaf] = _sharding.laid_out(new, _sharding.spec_of(old))
     return leaves

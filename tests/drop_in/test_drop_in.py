@@ -11,6 +11,8 @@ from jax import lax
 
 import harness
 import jaxgpu
+from every_op import on_the_kernels
+from fused import in_float64
 from jaxgpu.ffi.conv import CONV2D
 from jaxgpu.ffi.gemm import MATMUL
 from matmul_problem import normal
@@ -92,8 +94,10 @@ class DotTest(TestCase):
     def test_other_dtypes_go_to_lax(self, dtype, value):
         a, b = np.full((2, 1), value, dtype), np.ones((1, 3), dtype)
         np.testing.assert_array_equal(jaxgpu.einsum("ij,jk", a, b), a @ b, strict=True)
+
+    def test_no_kernel_takes_integers(self):
         with self.assertRaisesRegex(ValueError, "einsum: implementation='cuda' has no kernel"):
-            jaxgpu.einsum("ij,jk", a, b, implementation="cuda")
+            jaxgpu.einsum("ij,jk", *np.ones((2, 3, 3), np.int32), implementation="cuda")
 
     def test_bad_arguments(self):
         a, b = normal((2, 3), (4, 5))
@@ -134,8 +138,41 @@ class ConvTest(TestCase):
     def test_a_filter_that_covers_the_image_is_a_product(self):
         self.check((2, 3, 5, 4), (3, 5, 4, 6), MATMUL, padding="VALID", dimension_numbers=NHWC)
 
-    def test_three_spatial_axes_go_to_lax(self):
-        self.check((1, 2, 4, 4, 4), (3, 2, 2, 2, 2), None, (1, 1, 1))
+    def test_four_spatial_axes_go_to_lax(self):
+        self.check((1, 2, 3, 3, 3, 3), (3, 2, 2, 2, 2, 2), None, (1, 1, 1, 1))
+
+    @parameterized.parameters(
+        ((2, 4, 6, 5, 5), (6, 4, 3, 2, 3), (1, 1, 1), {}),
+        ((2, 4, 7, 5, 4), (6, 2, 2, 2, 2), (2, 1, 2), {"feature_group_count": 2}),
+        (
+            (2, 3, 4, 4, 4),
+            (2, 3, 3, 2, 2),
+            (1, 2, 1),
+            {"lhs_dilation": (2, 1, 2), "rhs_dilation": (2, 1, 1)},
+        ),
+        (
+            (2, 5, 4, 4, 3),
+            (2, 3, 2, 3, 4),
+            (3, 1, 1),
+            {"dimension_numbers": ("NDHWC", "DHWIO", "CWNHD")},
+        ),
+    )
+    def test_three_spatial_axes(self, x, w, strides, options):
+        convolve = functools.partial(
+            lax.conv_general_dilated,
+            window_strides=strides,
+            padding=[(2, -1), (1, 1), (0, 1)],
+            **options,
+        )
+        fn, arguments = functools.partial(train, convolve), normal(x, w)
+        self.assert_close(jax.jit(on_the_kernels(fn))(*arguments), in_float64(fn, *arguments), 2e-6)
+        if harness.HAS_EXTENSION:
+            forced = jaxgpu.with_precision(fn, implementation="cuda")
+            self.assertNotIn(
+                "stablehlo.convolution", harness.lower_for_cuda(forced, *arguments).as_text()
+            )
+            for line in jaxgpu.explain(jaxgpu.with_precision(fn), *arguments, gpu="H100"):
+                self.assertIn("XLA, because the kernels take 3 spatial axes only if", line)
 
     @parameterized.parameters(*range(12))
     def test_random_geometry(self, seed):
