@@ -71,7 +71,8 @@ def _split(graph: Graph, equation: Equation) -> Sequence[Value] | None:
         numbers = jnp.arange(math.prod(equation.params["shape"]), dtype=np.uint32)
         return _reshape(equation, _folded(lax.expand_dims(words, [-2]), numbers))
 
-    is_folding = equation.origin[-1].ctx.threefry_partitionable
+    with equation.origin[-1].ctx.manager:
+        is_folding = jax.threefry_partitionable.value
     return _on_words(split)(graph, equation) if is_folding else None
 
 

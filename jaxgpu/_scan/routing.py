@@ -16,7 +16,7 @@ from jaxgpu._rewrite import deferred, kinds
 from jaxgpu._rewrite.deferred import Route, Site, Target
 from jaxgpu._rewrite.loops import LoopSite
 from jaxgpu._rewrite.rewriter import Rewriter
-from jaxgpu._scan import gain, ir, op, windows
+from jaxgpu._scan import gain, ir, op, steady, windows
 from jaxgpu._scan.kernel import planner
 from jaxgpu._scan.loop import Equation, NotACell, NothingToFuse
 from jaxgpu._scan.program import Program, analyse
@@ -40,7 +40,9 @@ class Scans(Rewriter):
         return self.implementation in ("cuda", "portable")
 
     def prepared(self, equations: Sequence[core.JaxprEqn]) -> Sequence[core.JaxprEqn]:
-        return equations if self.implementation == "jax" else windows.with_places_inside(equations)
+        if self.implementation == "jax":
+            return equations
+        return windows.with_places_inside(steady.as_constants(equations))
 
     def replace(self, equation: core.JaxprEqn) -> Any:
         """A loop that is no cell stays JAX's own, so nothing about it changes."""

@@ -75,6 +75,16 @@ class IdiomsTest(harness.TestCase):
 
         self.check(run)
 
+    def test_weights_that_an_earlier_loop_has_stacked(self):
+        def run(w, x):
+            def first(h, x):
+                return (h := jnp.tanh(h + x)), (h, w.T / 2)
+
+            _, inputs = lax.scan(first, x[0], x)
+            return lax.scan(lambda h, x: (jnp.tanh(h @ x[1] + x[0]),) * 2, x[0], inputs)
+
+        self.check(run)
+
     @parameterized.named_parameters(
         ("a_difference", lambda total, p: total + (p - 1024)),
         ("a_sum", lambda total, p: total + (-1024 + p)),

@@ -37,8 +37,17 @@ def last_scan(fn, *args):
 
 
 def program_of(fn, *args):
-    site, operands = last_scan(fn, *args)
-    return program.analyse(site, tuple(map(jax.typeof, operands)))
+    """What the last loop of `fn` is compiled to."""
+    found = []
+
+    class Recording(fused.Unjudged):
+        def reason_for_lax(self, program, avals, target):
+            found.append(program)
+            return None
+
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        jax.jit(Recording("fuse_scans", None, None, enters_steps=True).wrap(fn)).lower(*args)
+    return found[-1]
 
 
 def nodes_of(cell, kind):
