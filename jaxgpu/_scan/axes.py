@@ -116,7 +116,8 @@ def find(loop: Loop) -> Axes:
     rows = _candidates(loop, classes)
     rows = [c for c in rows if c not in blamed and all(classes.of(v).count(c) < 2 for v in values)]
     for dot, value, axis in firsts:
-        if lost := [c for c in classes.of(value, [axis]) if c not in rows]:
+        has_rows = any(c in rows for c in classes.of(value, _operand(dot).free))
+        if not has_rows and (lost := classes.of(value, [axis])):
             if lost[0] in blamed:
                 raise NotACell("its step mixes rows", blamed[lost[0]])
             raise NotACell("its step's products and sums do not all have the same rows", dot)

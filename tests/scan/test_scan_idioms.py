@@ -28,6 +28,9 @@ OPERANDS = {
     "a_short_inner_scan": lambda h, x: lax.scan(
         lambda h, x: (jnp.tanh(h + x), h * x), h, jnp.stack([x, h, -x]), reverse=True
     )[1].sum(0),
+    "rows_in_second_place": lambda h, x: jnp.einsum(
+        "gbk,kj->bgj", h.reshape(B, 2, 4).swapaxes(0, 1), jnp.tri(4, dtype=h.dtype) / 2
+    ).reshape(B, H),
     "dot_of_two_vectors": lambda h, x: h / (1 + jnp.vecdot(h, h + x * x)[:, None] ** 2),
     "elementwise_einsum": lambda h, x: jnp.einsum("bh,bh->bh", h, x),
     "spikes_as_booleans": lambda h, x: h + ((x + 0 * h > 0) @ jnp.eye(H, dtype=h.dtype)),
