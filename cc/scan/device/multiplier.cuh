@@ -5,7 +5,15 @@
 // the next ones' in shared memory, and the rest are read again in every step. A warp with more
 // tiles than it can keep sums for takes several passes.
 //
-// jaxgpu/_scan/kernel/products.py explains the constants of a `Shape`, and lays out the weights.
+// A `Shape` has these constants, from jaxgpu/_scan/kernel/products.py and plan.py:
+//
+//   kGroups, kParts                of warps, over the columns and over k
+//   kTiles, kRounds, kPasses       a warp's tiles and rounds in one pass, and its passes
+//   kHeldRounds, kSharedRounds     those in registers, and in shared memory from kStore on
+//   kGranules                      of k, for one tile
+//   kColumns, kRun, kPitch         all columns, those for one block, and a row of gathered sums
+//   kHeads, kHeadColumns           the heads in the block's operand, and the columns of each
+//   kReach, kShare                 the blocks that have this operand, and each one's columns
 #pragma once
 
 #include "scan/device/accumulators.cuh"
@@ -95,7 +103,7 @@ class Multiplier : Shape {
         operand_(
             pinned<kPin>(Sums::operand_offset() + (part() + head_start(0, 0)) * kGranuleBytes)),
         sums_(pinned<kPin>(place_of(0, 0))),
-        receiver_(pinned < kPin && kScatters > (first_column(0, 0) / Shape::kRun)) {
+        receiver_(pinned<(kPin && kScatters)>(first_column(0, 0) / Shape::kRun)) {
     if (!works()) return;
 #pragma unroll
     for (int i = 0; i < kHeldRounds; ++i) held_[i] = fetch(0, i);

@@ -16,9 +16,8 @@ from jaxgpu._scan.kernel.spelling import Spelling, held_type, stored_type
 _LOADS_IN_FLIGHT = 32  # For each thread, in a loop that has no exchange to hide them behind.
 _MOST_STEPS_AHEAD = 16
 _MOST_UNROLLED_NODES = 1000
-_FETCHES_IN_L2 = (
-    4  # A step is quicker than memory, so L2 is asked for values this many fetches early.
-)
+# A step is quicker than memory, so L2 is asked for values this many fetches early.
+_FETCHES_IN_L2 = 4
 
 
 class Source(NamedTuple):
