@@ -117,6 +117,7 @@ print(extension.counts()["compiled"])
 # For each signal, its handler and the low half of its flags, where SA_RESTART lies.
 SIGNALS = """
 import ctypes, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 signal.signal(signal.SIGTERM, print)
 def actions():
     found = {number: (ctypes.c_uint64 * 20)() for number in (2, 15, 25)}
