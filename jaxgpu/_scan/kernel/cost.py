@@ -19,7 +19,7 @@ from jaxgpu.ffi.sizes import ceil_div
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
 
-# These were fitted to an H200's times for the plans of the benchmark's cells.
+# These come from an H200's times for the plans of the benchmark's cells: see docs/loop-compiler.md.
 _SYNC = 40.0
 _SHUFFLE = 30.0
 _PART = 3.0  # For each partial sum or partial result that a thread reads.
