@@ -16,14 +16,13 @@ import numpy as np
 import jaxgpu
 import rnn_contenders as contenders
 import timing
+from jaxgpu._timing import UNTUNED
 from rnn_contenders import Workload
 
 WIDTHS = (16, 32, 64, 128, 256, 512, 640, 1024, 1536, 2048, 2816)
 BATCHES = (1, 16, 64, 512, 2048)
 MODES = ("forward", "training")
 
-# Tuning XLA's products for every shape would take minutes. Going without costs only jaxgpu.
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 BRIEFLY = {"runs": 3, "run_seconds": 0.003}
 
 
@@ -47,6 +46,7 @@ def shapes(w: Workload) -> Any:
 
 def compile_program(hidden: int, batch: int, mode: str) -> jax.stages.Compiled:
     program = contenders.jax_program(contenders.jaxgpu_layer, "lstm", mode == "training")
+    # Tuning XLA's products for every shape would take minutes. Going without costs only jaxgpu.
     return program.lower(*shapes(workload(hidden, batch))).compile(UNTUNED)
 
 

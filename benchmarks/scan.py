@@ -26,7 +26,7 @@ import numpy as np
 import jaxgpu
 import timing
 from jaxgpu._accuracy.study import relative_error
-from jaxgpu._timing import by_the_clock
+from jaxgpu._timing import UNTUNED, by_the_clock
 from scan_case import Case, Draw
 from scan_cells import CELLS, STOCK
 from scan_models import MODELS
@@ -35,7 +35,6 @@ CASES = {case.name: case for case in (*CELLS, *STOCK, *MODELS)}
 IN_THE_MEAN = {case.name for case in CELLS} - {"mingru"}
 IMPLEMENTATIONS = {"default": None, "cuda": "cuda", "portable": "portable", "jax": "jax"}
 MODES = "forward", "train"
-UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 Row = tuple[str, str, str]  # The case's name, the dtype and the mode.
 

@@ -40,6 +40,11 @@ def flag(op: str, name: str, value: object) -> bool:
     return bool(value)
 
 
+def function(op: str, name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{op}: {name} must be a function, got {type(value).__name__}.")
+
+
 def is_integer(value: object) -> TypeGuard[int]:
     """A Python or NumPy integer, and no bool."""
     return isinstance(value, int | np.integer) and not isinstance(value, bool)

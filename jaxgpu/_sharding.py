@@ -80,8 +80,7 @@ def by_shards(fn: Callable[[Cuts, Any], T], operands: Any, labels: Any, result_l
     that is cut, and `fn` must sum over those that the results lack.
     """
     leaves, tree = jax.tree.flatten(operands)
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    mesh = _mesh_of(leaves)
     if not mesh.explicit_axes:
         return fn({}, operands)
 
@@ -122,8 +121,7 @@ def without_explicit_axes(
     fn: Callable[..., list[Any]], operands: Sequence[Any], likes: Sequence[Any]
 ) -> list[Any]:
     """`fn(*operands)` with every mesh axis left to XLA. The results have the types in `likes`."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    mesh = _mesh_of(operands)
 
     def typed(*operands: Any) -> list[Any]:
         pairs = zip(fn(*operands), likes, strict=True)
@@ -135,6 +133,12 @@ def without_explicit_axes(
     with jax.sharding.use_abstract_mesh(mesh):
         results: list[Any] = jax.sharding.auto_axes(typed, **options)(*operands)
     return results
+
+
+def _mesh_of(arrays: Sequence[Any]) -> Any:
+    """The current mesh, or else the first that an array has."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def _on_the_mesh(x: jax.Array) -> jax.Array:

@@ -7,6 +7,9 @@ from typing import Any
 
 import jax
 
+# XLA's options for a program that should compile quickly.
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 def by_the_clock(
     call: Callable[[], Any],

@@ -22,9 +22,9 @@ from jaxgpu._rewrite.rewriter import Rewriter
 from jaxgpu._rnn import stack
 from jaxgpu._rnn.api import Activation
 from jaxgpu._rnn.weights import Layers, RNNWeights
-
-__all__ = ["GRU", "LSTM", "Elman", "with_precision"]
 from jaxgpu._scan import api as scans
+
+__all__ = ["GRU", "LSTM", "Elman", "fuse_scans", "with_precision"]
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -45,8 +45,7 @@ def with_precision(
 
 def rewriter_for(fn: object, precision: PrecisionLike, implementation: Implementation) -> Products:
     """Checks the arguments of a `with_precision`."""
-    if not callable(fn):
-        raise TypeError(f"with_precision: fn must be a function, got {type(fn).__name__}.")
+    _checks.function("with_precision", "fn", fn)
     return _products("with_precision", precision, implementation)
 
 

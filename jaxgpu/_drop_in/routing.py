@@ -49,12 +49,11 @@ class Products(Rewriter):
                     f"{self.name}: implementation={self.implementation!r} has no kernel for "
                     f"{form}. Leave it as None, and XLA takes this product."
                 )
+        equation = equation.replace(params=equation.params | {"precision": (precision, precision)})
         # From JAX 0.12 on, only JAX's own primitives may have unreduced operands or results.
         if any(v.aval.is_high for v in (*equation.invars, *equation.outvars)):
-            params = equation.params | {"precision": (precision, precision)}
-            kept: core.JaxprEqn = equation.replace(params=params)
-            return kept
-        return deferred.defer(equation, self, precision=(precision, precision))
+            return equation
+        return deferred.defer(equation, self)
 
     def transposed(self, site: Site, avals: Any) -> Self:
         if site.primitive not in _FORMS or _lacking(site, avals):

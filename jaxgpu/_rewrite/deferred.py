@@ -95,10 +95,8 @@ primitive = core.Primitive("jaxgpu_deferred")
 primitive.multiple_results = True
 
 
-def defer(
-    equation: core.JaxprEqn, rewriter: Rewriter, site: Site | None = None, **changes: Any
-) -> core.JaxprEqn:
-    site = site or Site(equation.primitive, tuple((equation.params | changes).items()))
+def defer(equation: core.JaxprEqn, rewriter: Rewriter, site: Site | None = None) -> core.JaxprEqn:
+    site = site or Site(equation.primitive, tuple(equation.params.items()))
     params = {"site": site, "rewriter": rewriter}
     deferred: core.JaxprEqn = equation.replace(primitive=primitive, params=params)
     return deferred

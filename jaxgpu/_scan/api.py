@@ -71,8 +71,7 @@ def fuse_scans(
 
 def rewriter_for(fn: object, precision: PrecisionLike, implementation: Implementation) -> Scans:
     """Checks the arguments of a `fuse_scans`."""
-    if not callable(fn):
-        raise TypeError(f"fuse_scans: fn must be a function, got {type(fn).__name__}.")
+    _checks.function("fuse_scans", "fn", fn)
     return _scans("fuse_scans", precision, implementation, enters_steps=True)
 
 

@@ -62,8 +62,6 @@ class _Builder:
         self.loop, self.axes = loop, axes.find(loop)
         self.segments, self.memory = Segments(loop, self.axes), Memory(self.axes, sources)
         self.nodes = Nodes(self.memory)
-        operands = (v for equation in loop.equations for v in equation.operands)
-        self.uses = collections.Counter((*operands, *loop.updates, *loop.ys))
         self.answers: dict[tuple[Value, bytes], ir.Node] = {}
         self.pending: list[tuple[ir.State, Value, Units]] = []  # States that lack their update.
         self.states = {
@@ -158,7 +156,7 @@ class _Builder:
             equation, units = pending.pop()
             for read in self.segments.reads[equation]:
                 value, own = read.operand, read.units[units]
-                is_ours = self.uses[value] == 1 and value.is_carried
+                is_ours = self.loop.uses[value] == 1 and value.is_carried
                 if is_ours and (inner := value.made_by(*operations.SUMS)):
                     pending.append((inner, own))
                     continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -125,6 +126,12 @@ class Loop:
     @functools.cached_property
     def equations(self) -> list[Equation]:
         return equations_of((*self.updates, *self.ys))
+
+    @functools.cached_property
+    def uses(self) -> collections.Counter[Value]:
+        """How often each value is an operand, an update or one of the ys."""
+        operands = (operand for equation in self.equations for operand in equation.operands)
+        return collections.Counter((*operands, *self.updates, *self.ys))
 
     def run(self, consts: Sequence[Any], init: Sequence[Any], xs: Sequence[Any]) -> Any:
         """By `lax.scan`. It returns the last carries and the stacked ys."""

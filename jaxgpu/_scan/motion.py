@@ -103,9 +103,8 @@ def _over_steps(equation: Equation, *arrays: Any) -> Sequence[Any]:
 
 def states_of(loop: Loop) -> list[int]:
     """The carries that a step reads, other than to add to them."""
-    read = {v for equation in loop.equations for v in equation.operands} | {*loop.updates, *loop.ys}
     sums = totals.find(loop)
-    return [i for i, carry in enumerate(loop.carries) if carry in read and i not in sums]
+    return [i for i, carry in enumerate(loop.carries) if carry in loop.uses and i not in sums]
 
 
 def autonomous(loop: Loop) -> list[int]:

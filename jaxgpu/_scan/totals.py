@@ -4,7 +4,6 @@ Their sums are taken in float32, and mostly after the loop. A sum passes through
 so a weight's gradient is one product over all steps, and no step's share of it is ever stored.
 """
 
-import collections
 import dataclasses
 import functools
 import math
@@ -18,13 +17,13 @@ from jax import lax
 
 from jaxgpu._scan.graph import Graph
 from jaxgpu._scan.loop import Equation, Level, Loop, Value, equations_of, evaluate, is_float
+from jaxgpu._scan.operations import SUMS
 
 _BUSY_RESULT = 128 * 128**2  # A tile for each multiprocessor of a large GPU.
 _LEAST_DEPTH, _MOST_PARTS = 512, 64
 
-_SUMS = "add", "add_any"
 _LINEAR = {
-    *_SUMS,
+    *SUMS,
     *("broadcast_in_dim", "concatenate", "convert_element_type", "neg", "pad", "psum_invariant"),
     *("reduce_sum", "reshape", "rev", "slice", "sub", "transpose"),
 }
@@ -63,7 +62,7 @@ def _adds(equation: Equation, tainted: Container[Value]) -> bool:
     has_carry = [operand in tainted for operand in equation.operands]
     if equation.name == "select_n":
         return not has_carry[0] and all(has_carry[1:])
-    is_a_sum = equation.name in _SUMS or (equation.name == "sub" and has_carry[0])
+    is_a_sum = equation.name in SUMS or (equation.name == "sub" and has_carry[0])
     return (
         is_a_sum
         and sum(has_carry) == 1
@@ -77,13 +76,11 @@ def _rerun(equation: Equation, *arrays: jax.Array) -> Any:
 
 def find(loop: Loop) -> dict[int, Value]:
     """The carries that are plain sums, each with the term that a step adds."""
-    operands = (operand for equation in loop.equations for operand in equation.operands)
-    uses = collections.Counter((*operands, *loop.updates, *loop.ys))
     return {
         i: sum_.operands[1]
         for i, (carry, update) in enumerate(zip(loop.carries, loop.updates, strict=True))
         if (sum_ := update.made_by("add")) and sum_.operands[0] is carry
-        if uses[carry] == uses[update] == 1
+        if loop.uses[carry] == loop.uses[update] == 1
     }
 
 
@@ -96,7 +93,7 @@ def _passes_through(value: Value) -> bool:
     if not all(map(is_float, (value, *equation.operands))):
         return False
     changing = [operand for operand in equation.operands if operand.level is not Level.FIXED]
-    if equation.name in (*_SUMS, "sub") and not any(map(_is_zero, equation.operands)):
+    if equation.name in (*SUMS, "sub") and not any(map(_is_zero, equation.operands)):
         # Two large sums would cancel, so terms are parted only to reach a product.
         return any(map(_whole, _ends(changing)))
     return equation.name in _LINEAR or (equation.name == "mul" and len(changing) == 1)

@@ -13,12 +13,11 @@ import numpy as np
 
 import jaxgpu
 from jaxgpu._selftest.case import Case, Function, Input
-from jaxgpu._timing import by_the_clock
+from jaxgpu._timing import UNTUNED, by_the_clock
 
 # Tuning products takes most of XLA's time. What is timed is tuned, but without XLA's own check of
 # each candidate's results.
 _TUNED: dict[str, Any] = {"xla_gpu_autotune_level": 2}
-_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Programs(NamedTuple):
@@ -80,7 +79,7 @@ def compile_case(case: Case) -> Programs:
     actual = shapes_of(ours.out_info)
     with jax.enable_x64():
         errors = jax.jit(functools.partial(_errors, case.plain)).lower(actual, *shapes)
-        return Programs(ours, plain, errors.compile(_UNTUNED))
+        return Programs(ours, plain, errors.compile(UNTUNED))
 
 
 def _errors(plain: Function, actual: Any, arguments: Any, indices: Any, cotangents: Any) -> Any:

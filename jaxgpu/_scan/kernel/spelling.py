@@ -14,6 +14,7 @@ from jaxgpu._scan.kernel.layout import GRANULE, WARP
 from jaxgpu._scan.kernel.parcels import Operand, Parcel, Partials
 from jaxgpu._scan.kernel.plan import Plan
 from jaxgpu._scan.kernel.products import Multiplication, Ragged
+from jaxgpu.ffi.sizes import ceil_div
 
 _TYPES = {
     "float32": "float",
@@ -121,7 +122,7 @@ class Spelling:
 
     def _shape(self, m: Multiplication) -> Iterator[str]:
         t, places, first = m.tiling, self.plan.weights[m], m.members[0].node
-        chains = max(1, _CHAINS // (t.tiles * -(-self.layout.rows // 8)))
+        chains = max(1, _CHAINS // (t.tiles * ceil_div(self.layout.rows, 8)))
         constants = {
             "Groups": t.groups,
             "Parts": t.parts,
