@@ -1,9 +1,14 @@
 // Warp-level tensor-core products with float32 sums.
 #pragma once
 
+#include "common/device/integer.h"
 #include "common/device/packed.cuh"
 
 namespace jaxgpu {
+
+// An mma deals its operands out to eight groups of four lanes.
+__device__ __forceinline__ int lane_group() { return threadIdx.x % kWarpSize / 4; }
+__device__ __forceinline__ int lane_in_group() { return threadIdx.x % 4; }
 
 // The bits of a float32 that tensor cores read. They drop the rest, which would bias every product.
 inline constexpr uint32_t kTf32Bits = 0xffffe000;

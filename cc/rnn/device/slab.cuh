@@ -20,9 +20,6 @@ inline constexpr int kSlabSize = kSlabBytes / sizeof(T);
 template <class T>
 using Chunk = Packed<T, kChunkSize<T>>;
 
-__device__ __forceinline__ int lane_group() { return threadIdx.x % kWarpSize / 4; }  // g
-__device__ __forceinline__ int lane_chunk() { return threadIdx.x % 4; }              // q
-
 template <class T>
 struct Slab {
   Chunk<T> rows[4];

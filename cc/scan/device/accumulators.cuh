@@ -16,9 +16,6 @@ namespace jaxgpu::scan {
 
 inline constexpr int kGranule = 16;
 
-__device__ __forceinline__ int lane_group() { return threadIdx.x % kWarpSize / 4; }
-__device__ __forceinline__ int lane_in_group() { return threadIdx.x % 4; }
-
 template <class T>
 struct Fragment {
   using Vector = Packed<T, 16 / sizeof(T)>;  // One operand of an mma.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scan/device/cluster_link.cuh"
+#include "scan/device/fetched.cuh"
 #include "scan/device/l2_link.cuh"
 #include "scan/device/math.cuh"
 #include "scan/device/multiplier.cuh"

@@ -91,6 +91,9 @@ class _Writer:
             for v in range(self.layout.values(node.width)):
                 yield node, v, self.spell.value(node, v)
 
+    def for_each_load(self, statement: str) -> None:
+        self.add(*(statement.format(name) for *_, name in self.each(self.loads)))
+
     def declare(self, lasting: bool) -> None:
         """A variable that outlasted its step would hold a register all through the next."""
         waiting = {store.node for store in self.phases[-1].stores}
@@ -114,11 +117,8 @@ class _Writer:
         self.add("const Blocks team(a);")
         self.declare(lasting=True)
         for node, _, name in self.each(self.loads):
-            self.add(f"{stored_type(node.array.dtype)} next_{name}[{self.ahead}];")
-        if self.is_staged:
-            self.add(
-                *(f"{held_type(n.dtype)} staged_{name};" for n, _, name in self.each(self.loads))
-            )
+            names = f"next_{name}[{self.ahead}]" + f", staged_{name}" * self.is_staged
+            self.add(f"Fetched<{stored_type(node.array.dtype)}> {names};")
         self.define_fetch()
         with self.block("if (team.works())"):
             self.add("fetch(0);")
@@ -147,13 +147,13 @@ class _Writer:
                     address = self.spell.address(node.array, node.places, node, v, "step")
                     self.add(
                         f"const auto* from_{name} = {address};",
-                        f"next_{name}[i] = load_constant(from_{name});",
+                        f"next_{name}[i].load(from_{name});",
                         f"prefetch_to_l2_if(step + {early} < a.steps, from_{name} {later});",
                     )
 
     def fetch_after(self, step: str) -> None:
         if self.is_staged:
-            self.add(*(f"staged_{name} = next_{name}[0];" for *_, name in self.each(self.loads)))
+            self.for_each_load("staged_{0} = next_{0}[0];")
         self.add(f"fetch({step} + {1 + self.is_staged});")
 
     def update_states(self, condition: str = "") -> None:
@@ -166,14 +166,13 @@ class _Writer:
     def loop_without_exchanges(self) -> None:
         (phase,) = self.phases
         with self.block(f"for (int first = 0; first < a.steps; first += {self.ahead})"):
-            for *_, name in self.each(self.loads):
-                self.add(f"decltype(next_{name}) now_{name};")
-                self.add(f"memcpy(now_{name}, next_{name}, sizeof(now_{name}));")
+            self.for_each_load("decltype(next_{0}) now_{0};")
+            self.for_each_load("memcpy(now_{0}, next_{0}, sizeof(now_{0}));")
             self.add(f"fetch(first + {self.ahead});", "#pragma unroll")
             with self.block(f"for (int i = 0; i < {self.ahead}; ++i)"):
                 self.add("const int step = first + i;")
                 self.declare(lasting=False)
-                self.add(*(f"{name} = now_{name}[i];" for *_, name in self.each(self.loads)))
+                self.for_each_load("{0} = now_{0}[i].value();")
                 self.compute(phase.urgent)
                 self.store(phase.stores, "step", "step < a.steps && ")
                 self.update_states("if (step < a.steps) ")
@@ -185,8 +184,8 @@ class _Writer:
             for i, exchange in enumerate(self.plan.exchanges):
                 with self.block("if (team.works())"):
                     if i == 0:
-                        form = "{0} = staged_{0};" if self.is_staged else "{0} = next_{0}[0];"
-                        self.add(*(form.format(name) for *_, name in self.each(self.loads)))
+                        fetched = "staged_{0}" if self.is_staged else "next_{0}[0]"
+                        self.for_each_load(f"{{0}} = {fetched}.value();")
                     self.compute(self.phases[i].urgent)
                     self.hand_over(exchange)
                 self.exchange(i, exchange)

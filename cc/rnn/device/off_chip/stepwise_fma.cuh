@@ -42,7 +42,7 @@ struct FmaProduct {
     const int64_t k_stride = kForward ? f.weight_pitch : 1;
 
 #pragma unroll 1
-    for (int k = split * kSlabSize<T> + lane_chunk() * kChunkSize<T>; k < f.depth;
+    for (int k = split * kSlabSize<T> + lane_in_group() * kChunkSize<T>; k < f.depth;
          k += kGeometry.splits * kSlabSize<T>) {
       const auto slab =
           Slab<T>::template load<kPass>(weights + k * k_stride, f.weight_pitch, unit < f.units);
@@ -66,7 +66,8 @@ struct FmaProduct {
         const float pair = sums[row][m] + __shfl_xor_sync(~0u, sums[row][m], 1);
         return pair + __shfl_xor_sync(~0u, pair, 2);
       });
-      if (lane_chunk() == row % 4) total.store(to + row * kGeometry.sum_pitch() + 4 * lane_group());
+      if (lane_in_group() == row % 4)
+        total.store(to + row * kGeometry.sum_pitch() + 4 * lane_group());
     }
   }
 };

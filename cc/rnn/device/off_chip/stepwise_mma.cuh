@@ -178,7 +178,7 @@ class MmaProduct {
             Gate::offset(k + lane() / 16 * 8 + lane() % 8, 2 * first_unit() + lane() / 8 % 2 * 16);
         return load_blocks<true>(stage + (own ^ column));
       } else {  // ldmatrix cannot transpose 32-bit values.
-        const uint32_t own = Gate::offset(k + lane_chunk(), 4 * (first_unit() + lane_group()));
+        const uint32_t own = Gate::offset(k + lane_in_group(), 4 * (first_unit() + lane_group()));
         return Chunk<T>::from([&](int word) {
           const uint8_t* at =
               stage + (own ^ (column + word % 2 * 32)) + word / 2 * 4 * Gate::kPitch;
@@ -211,7 +211,7 @@ class MmaProduct {
   }
 
   __device__ static void store(const Sums& sums, float* to) {
-    to += (split() * kG.rows + first_row() + 2 * lane_chunk()) * kG.sum_pitch() + first_unit() +
+    to += (split() * kG.rows + first_row() + 2 * lane_in_group()) * kG.sum_pitch() + first_unit() +
           lane_group();
 #pragma unroll
     for (int m = 0; m < kWarpM / 16; ++m) {

@@ -85,7 +85,7 @@ class Multiplier {
   __device__ Fragments<T> load(const Problem& problem, const T* w_hh, int rank, int p,
                                int s) const {
     const int m = panel(p) * kPanelSize + 4 * lane_group();
-    const int k = (split_ * kG.warp_slabs + s) * kSlabSize<T> + lane_chunk() * kChunkSize<T>;
+    const int k = (split_ * kG.warp_slabs + s) * kSlabSize<T> + lane_in_group() * kChunkSize<T>;
     // A row of w_hh is any unit of the layer; a column is one of this block's gates.
     const int row = L::kPass == Pass::kForward ? k : m;
     const int column = L::kPass == Pass::kForward ? m : k;

@@ -195,11 +195,11 @@ class MultiplierPort : Exchange<L> {
  public:
   __device__ MultiplierPort(const Base& exchange, int rank, int rows, int first_panel, int split)
       : Base(exchange), rows_(rows), first_m_(first_panel * kPanelSize) {
-    const int k = split * kG.warp_slabs * kSlabSize<T> + lane_chunk() * kChunkSize<T>;
+    const int k = split * kG.warp_slabs * kSlabSize<T> + lane_in_group() * kChunkSize<T>;
     const int m = (kG.remote_sums ? first_m_ % L::kUnits : first_m_) + 4 * lane_group();
     operand_ = keep_in_register(this->stages_ + Base::operand_offset(lane_group(), k));
-    sums_ = keep_in_register(this->stages_ +
-                             Base::sum_offset(kG.remote_sums ? rank : split, 2 * lane_chunk(), m));
+    sums_ = keep_in_register(
+        this->stages_ + Base::sum_offset(kG.remote_sums ? rank : split, 2 * lane_in_group(), m));
   }
 
   __device__ void await_operand(Turn turn) const { this->template await<Base::kOperand>(turn); }
@@ -215,7 +215,7 @@ class MultiplierPort : Exchange<L> {
     const int m = panel * kPanelSize;
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      const bool wanted = 2 * lane_chunk() + odd < rows_;
+      const bool wanted = 2 * lane_in_group() + odd < rows_;
       const uint32_t to = sums_ + Base::stage(turn) + odd * kG.sum_pitch * sizeof(float);
       if constexpr (kG.remote_sums) {
         const int owner = (first_m_ + m) / L::kUnits;

@@ -128,7 +128,7 @@ class Multiplier {
   __device__ __forceinline__ void add_batch(const std::byte* slot, int first_slab,
                                             Sums& sums) const {
     const auto slab = [&](int i) { return first_slab + i * g_.splits; };
-    const int row = first_row_ + lane_group(), k = 8 * lane_chunk();
+    const int row = first_row_ + lane_group(), k = 8 * lane_in_group();
     const std::byte *values = slot + ring_.offset(row, k),
                     *scales = slot + ring_.scale_offset(row, k);
     Parcel<T, kTiles> parcels[kBatch] = {};
@@ -161,7 +161,7 @@ class Multiplier {
 
   // A lane has row g of the operand, but the sums of rows 2q and 2q + 1.
   __device__ static float for_sums(float of_row, int odd) {
-    return __shfl_sync(~0u, of_row, 4 * (2 * lane_chunk() + odd));
+    return __shfl_sync(~0u, of_row, 4 * (2 * lane_in_group() + odd));
   }
 
   // Brings each row's parcels, and its sums so far, to the largest scale among them.
@@ -200,7 +200,7 @@ class Multiplier {
   }
 
   __device__ void store(const Sums& sums) const {
-    const int row = split_ * launch_.schedule.rows + first_row_ + 2 * lane_chunk();
+    const int row = split_ * launch_.schedule.rows + first_row_ + 2 * lane_in_group();
     float* to = sums_area() + row * L::kSumPitch + 2 * lane_group();
     float of_weights[kPanels][2];
 #pragma unroll

@@ -42,7 +42,7 @@ template <class T, int kGates, Pass kPass>
 class StoredPiece {
  public:
   __device__ StoredPiece(const T* w_hh, int pitch, int rank, int panel, int slab) {
-    const int own = rank * kUnits + 2 * lane_group(), k = slab * kSlabDepth + 8 * lane_chunk();
+    const int own = rank * kUnits + 2 * lane_group(), k = slab * kSlabDepth + 8 * lane_in_group();
     if constexpr (kPass == Pass::kForward) {
       const T* first = w_hh + ((k * kGates + panel) * pitch + own);
 #pragma unroll
