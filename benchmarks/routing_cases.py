@@ -52,6 +52,17 @@ def conv(
     return Case(name, backward, [x, w, y], dtype)
 
 
+def transposed(x: tuple[int, ...], w: tuple[int, ...], stride: int) -> Case:
+    fn = functools.partial(lax.conv_transpose, strides=(stride, stride), padding="SAME")
+    return Case(f"transposed convolution, {list(x)} by {list(w)}, stride {stride}", fn, [x, w])
+
+
+def conv3d(x: tuple[int, ...], w: tuple[int, ...]) -> Case:
+    options = {"padding": "SAME", "dimension_numbers": ("NDHWC", "DHWIO", "NDHWC")}
+    fn = functools.partial(lax.conv_general_dilated, window_strides=(1, 1, 1), **options)
+    return Case(f"3-D convolution, {list(x)} by {list(w)}", fn, [x, w])
+
+
 PRODUCTS = [
     # Large.
     einsum("mk,kn->mn", (4096, 4096), (4096, 4096)),
@@ -80,6 +91,7 @@ PRODUCTS = [
     einsum("mk,kn->mn", (16, 4096), (4096, 4096), "float16"),
     einsum("bmk,bkn->bmn", (1024, 128, 128), (1024, 128, 128), "float16"),
     einsum("mk,kn->mn", (2048, 2048), (2048, 2048), "complex64"),
+    einsum("mk,kn->mn", (4096, 4096), (4096, 4096), "complex64"),
     # Convolutions.
     conv((64, 56, 56, 64), (3, 3, 64, 64)),
     conv((64, 14, 14, 256), (3, 3, 256, 256)),
@@ -89,6 +101,8 @@ PRODUCTS = [
     conv((64, 56, 56, 128), (3, 3, 1, 128)),
     conv((64, 28, 28, 128), (3, 3, 128, 128), dtype="float16"),
     conv((64, 224, 224, 3), (16, 16, 3, 768), 16, dtype="float16"),
+    transposed((32, 32, 32, 256), (4, 4, 256, 128), 2),
+    conv3d((2, 48, 48, 48, 64), (3, 3, 3, 64, 64)),
     conv((64, 14, 14, 256), (3, 3, 256, 256), part="gradients"),
     conv((64, 56, 56, 64), (3, 3, 64, 128), 2, part="gradients"),
     conv((64, 224, 224, 3), (7, 7, 3, 64), 2, part="gradients"),
@@ -206,11 +220,38 @@ def _resnet_loss(weights: dict[str, Any], x: jax.Array) -> jax.Array:
     return -jax.nn.log_softmax(logits)[jnp.arange(len(x)), jnp.arange(len(x))].mean()
 
 
+def _unet_loss(weights: dict[str, Any], x: jax.Array) -> jax.Array:
+    """The U-Net of Ronneberger, Fischer and Brox, with padded convolutions."""
+
+    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC)
+        return y * math.sqrt(2 / math.prod(w.shape[:3]))
+
+    def block(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+        return jax.nn.relu(layer(jax.nn.relu(layer(x, first)), second))
+
+    skipped = [block(x, *weights["down"][0])]
+    for pair in weights["down"][1:]:
+        pooled = lax.reduce_window(skipped[-1], -jnp.inf, lax.max, *[(1, 2, 2, 1)] * 2, "VALID")
+        skipped.append(block(pooled, *pair))
+    y = skipped.pop()
+    for up, *pair in weights["up"]:
+        y = lax.conv_transpose(y, up, (2, 2), "VALID") / math.sqrt(up.shape[2])
+        y = block(jnp.concatenate([skipped.pop(), y], -1), *pair)
+    return ((layer(y, weights["head"]) - x) ** 2).mean()
+
+
 _LAYER = {"qkv": (1024, 3072), "out": (1024, 1024), "up": (1024, 4096), "down": (4096, 1024)}
 _WIDTHS = 64, 64, 64, 128, 128, 256, 256, 512, 512
 _BLOCKS = [
     [(3, 3, c, o), (3, 3, o, o), *[(1, 1, c, o)] * (c != o)] for c, o in itertools.pairwise(_WIDTHS)
 ]
+_LEVELS = list(itertools.pairwise((3, 64, 128, 256, 512, 1024)))
+_UNET = {
+    "down": [[(3, 3, c, o), (3, 3, o, o)] for c, o in _LEVELS],
+    "up": [[(2, 2, o, c), (3, 3, o, c), (3, 3, c, c)] for c, o in _LEVELS[:0:-1]],
+    "head": (1, 1, 64, 3),
+}
 PROGRAMS = [
     Case("conjugate gradients", conjugate_gradients, [(4096, 4096), (4096,)]),
     Case("neural ODE", neural_ode, [[(16, 256), (256, 256), (256, 16)], (512, 16)]),
@@ -226,4 +267,5 @@ PROGRAMS = [
         functools.partial(_descend, _resnet_loss),
         [{"stem": (7, 7, 3, 64), "blocks": _BLOCKS, "head": (512, 1000)}, (64, 224, 224, 3)],
     ),
+    Case("U-Net step", functools.partial(_descend, _unet_loss), [_UNET, (8, 256, 256, 3)]),
 ]
