@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 Implementation: TypeAlias = Literal["cuda", "portable", "jax"] | None
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+COMPLEX = np.dtype(np.complex64)
 
 T = TypeVar("T")
 
@@ -104,14 +105,26 @@ def float_dtype(op: str, name: str, dtype: object) -> None:
         raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {dtype}.")
 
 
+def _named_dtype(value: Any) -> np.dtype[Any] | None:
+    try:
+        return None if value is None else np.dtype(value)
+    except TypeError:
+        return None
+
+
 def requested_dtype(op: str, name: str, value: Any) -> np.dtype[Any]:
     """The float dtype that an argument names."""
-    try:
-        dtype = None if value is None else np.dtype(value)
-    except TypeError:
-        dtype = None
+    dtype = _named_dtype(value)
     float_dtype(op, name, repr(value) if dtype is None else dtype)
     return np.dtype(dtype)
+
+
+def is_complex64(value: Any) -> bool:
+    """Whether `value` names a dtype that JAX holds as complex64."""
+    dtype = _named_dtype(value)
+    return (
+        dtype is not None and dtype.kind == "c" and jax.dtypes.canonicalize_dtype(dtype) == COMPLEX
+    )
 
 
 def floats(op: str, name: str, value: object) -> jax.Array:
@@ -125,7 +138,7 @@ def factor(op: str, name: str, value: object) -> jax.Array:
     converted = array(op, name, value)
     if not jnp.issubdtype(converted.dtype, jnp.complexfloating):
         return floats(op, name, converted)
-    if jax.dtypes.canonicalize_dtype(converted.dtype) != np.complex64:
+    if not is_complex64(converted.dtype):
         raise TypeError(f"{op}: a complex {name} must be complex64, got {converted.dtype}.")
     return jnp.asarray(converted)
 

@@ -25,8 +25,11 @@ def lacking(a: Any, params: dict[str, Any]) -> str | None:
 
 
 def work(a: Any, b: Any, like: Any, params: dict[str, Any]) -> Work:
+    """In real numbers: a complex value is two, and a complex term four."""
     (summed, _), _ = params["dimension_numbers"]
-    return Work(like.size * math.prod(a.shape[axis] for axis in summed), a.size + b.size, like.size)
+    each = 2 if parts.is_complex(like) else 1
+    terms = like.size * math.prod(a.shape[axis] for axis in summed)
+    return Work(each**2 * terms, each * (a.size + b.size), each * like.size)
 
 
 def by_xla(a: jax.Array, b: jax.Array, params: dict[str, Any]) -> jax.Array:
@@ -51,12 +54,6 @@ def by_kernels(
 ) -> jax.Array:
     """a and b have one dtype. The result has the type of `like`."""
     (a_summed, b_summed), (a_batch, b_batch) = params["dimension_numbers"]
-    if parts.is_complex(a):
-        numbers = ((*a_summed, a.ndim), (*b_summed, b.ndim)), (a_batch, b_batch)
-        sharding = like.sharding.update(spec=(*like.sharding.spec, None))
-        real = like.update(shape=(*like.shape, 2), dtype=np.dtype(np.float32), sharding=sharding)
-        factors = parts.as_rows(a), parts.as_blocks(b)
-        return parts.from_rows(by_kernels(*factors, real, {"dimension_numbers": numbers}, config))
 
     def labels(x: jax.Array, batch: Sequence[int], summed: Sequence[int], first: int) -> str:
         """Paired axes are named for their place in a."""
@@ -74,10 +71,13 @@ def by_kernels(
         summed = tuple(axis for label, axes in cuts.items() if label not in of_c for axis in axes)
         a, a_k_last = _as_matrices(a, a_batch, a_summed, k_last_if_free=True)
         b, b_k_last = _as_matrices(b, b_batch, b_summed, k_last_if_free=False)
+        if is_complex := parts.is_complex(a):
+            a, b = parts.left(a, a_k_last), parts.right(b, b_k_last)
         own = dataclasses.replace(config, transpose_a=not a_k_last, transpose_b=b_k_last)
         factors, own = op.for_a_shard({"a": a, "b": b}, own, {"k": 0} if summed else {})
         c = op.product(_sharding.vary_together(factors), ["c"], own)["c"]
         c = lax.psum(c, summed) if summed else c
+        c = parts.result(c, of_a_vector=False) if is_complex else c
         return c.reshape([sizes[label] for label in of_c]).astype(like.dtype)
 
     return _sharding.laid_out(

@@ -76,8 +76,6 @@ class Products(Rewriter):
     def reason_for_xla(self, site: Site, avals: Any, target: Target) -> str | None:
         if form := _lacking(site, avals):
             return f"no kernel takes {form}"
-        if self.implementation in (None, "jax") and (form := _unmeasured(site, avals)):
-            return f"the kernels take {form} only if implementation is 'cuda' or 'portable'"
         shapes = [aval.shape for aval in (*avals, _result(site, avals))]
         if any(0 in shape for shape in shapes):
             return "there is nothing to multiply"
@@ -85,7 +83,7 @@ class Products(Rewriter):
             return None
         if not target.card:
             return "the device is no NVIDIA GPU"
-        if cost.is_hopeless(_promoted(avals), self.mode, target.card):
+        if cost.is_hopeless(_multiplied(avals), self.mode, target.card):
             return f"the {target.card.name}'s tensor cores take longer for three products than FMA"
         if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(shapes))):
             return "a size is symbolic, so the kernels' time cannot be estimated"
@@ -104,7 +102,7 @@ class Products(Rewriter):
             work = _FORMS[site.primitive].work(*avals, _result(site, avals), site.params)
         return (
             cost.of_kernels(program.jaxpr, target.card, target.devices),
-            cost.of_xla(work, _promoted(avals), self.mode, target.card, target.devices),
+            cost.of_xla(work, _multiplied(avals), self.mode, target.card, target.devices),
         )
 
     def _op(self, site: Site) -> str:
@@ -122,10 +120,10 @@ class Products(Rewriter):
         """Just what lax would do, except that nothing is narrowed early unless the mode says so."""
         avals = jax.typeof(a), jax.typeof(b)
         result = _result(site, avals).dtype
-        if not _are_floats(a.dtype, b.dtype, result):
+        if not _are_floats(a.dtype, b.dtype, result) and not _is_complex(site, avals):
             return site.bind(a, b)
         dtype = _promoted(avals)
-        a, b = (reference.rounded(x.astype(dtype), self.mode) for x in (a, b))
+        a, b = (_rounded(x.astype(dtype), self.mode) for x in (a, b))
         params = site.params | {"preferred_element_type": _widest(dtype, result)}
         return [_FORMS[site.primitive].by_xla(a, b, params).astype(result)]
 
@@ -140,10 +138,7 @@ def _lacking(site: Site, avals: Any) -> str | None:
         return "ragged products"
     types = *avals, _result(site, avals)
     dtypes = [like.dtype for like in types]
-    is_complex = site.primitive is primitives.dot_general_p and dtypes[
-        2
-    ] == parts.COMPLEX == _promoted(avals)
-    if not is_complex and (not _are_floats(*dtypes) or jnp.float64 in dtypes):
+    if not _is_complex(site, avals) and (not _are_floats(*dtypes) or jnp.float64 in dtypes):
         return "{} times {}, giving {}".format(*dtypes)
     if any(map(_sharding.is_partly_summed, types)):
         return "reduced or unreduced axes"
@@ -151,11 +146,16 @@ def _lacking(site: Site, avals: Any) -> str | None:
     return form
 
 
-def _unmeasured(site: Site, avals: Any) -> str | None:
-    """The form of this product, if no times are known that would tell whether the kernels gain."""
-    if any(map(parts.is_complex, avals)):
-        return "complex numbers"
-    return "3 spatial axes" if _FORMS[site.primitive] is conv and avals[0].ndim == 5 else None
+def _is_complex(site: Site, avals: Any) -> bool:
+    """Whether it is the one kind of complex product that the kernels take."""
+    is_a_dot = site.primitive is primitives.dot_general_p
+    return is_a_dot and bool(_result(site, avals).dtype == _checks.COMPLEX == _promoted(avals))
+
+
+def _rounded(x: jax.Array, mode: str) -> jax.Array:
+    if parts.is_complex(x) and mode not in _precision.ACCURATE_MODES:
+        return lax.complex(reference.rounded(x.real, mode), reference.rounded(x.imag, mode))
+    return reference.rounded(x, mode)
 
 
 def _result(site: Site, avals: Any) -> Any:
@@ -165,6 +165,11 @@ def _result(site: Site, avals: Any) -> Any:
 def _promoted(avals: Any) -> Any:
     """lax narrows neither operand, not even a weakly typed one."""
     return _widest(*(aval.dtype for aval in avals))
+
+
+def _multiplied(avals: Any) -> Any:
+    """The dtype of the real numbers that are multiplied."""
+    return jnp.finfo(_promoted(avals)).dtype
 
 
 def _widest(first: Any, second: Any) -> Any:

@@ -82,13 +82,13 @@ def matmul(
 
 def _complex_dtype(op: str, operands: Arrays, asked: DTypeLike | None) -> np.dtype[Any]:
     a, b = operands["a"], operands["b"]
-    if jnp.result_type(a, b) != parts.COMPLEX:
+    if not _checks.is_complex64(jnp.result_type(a, b)):
         raise TypeError(f"{op}: {a.dtype} times {b.dtype} needs complex128, which no kernel takes.")
-    if asked is not None and asked not in (parts.COMPLEX, jnp.complex64):
+    if asked is not None and not _checks.is_complex64(asked):
         raise TypeError(
             f"{op}: a complex product's preferred_element_type must be complex64, got {asked!r}."
         )
-    return parts.COMPLEX
+    return _checks.COMPLEX
 
 
 def _check_shapes(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> None:

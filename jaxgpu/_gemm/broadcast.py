@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpu import _sharding
+from jaxgpu import _checks, _sharding
 from jaxgpu._gemm import op, parts, spec
 from jaxgpu.ffi.call import Arrays
 
@@ -22,7 +22,7 @@ def matmul(
 ) -> jax.Array:
     """`operands` has a and b, and for a prepared b also `ready`, and `prepared` if it is usable."""
     a, b = operands["a"], operands["b"]
-    if dtype == parts.COMPLEX:
+    if dtype == _checks.COMPLEX:
         real = {"a": parts.left(a.astype(dtype)), "b": parts.right(b.astype(dtype))}
         float32 = np.dtype(np.float32)
         return parts.result(matmul(operands | real, float32, float32, config), b.ndim == 1)

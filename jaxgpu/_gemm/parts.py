@@ -11,36 +11,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-COMPLEX = np.dtype(np.complex64)
+from jaxgpu._checks import COMPLEX
 
 
 def is_complex(x: Any) -> bool:
     return bool(x.dtype == COMPLEX)
 
 
-def as_rows(a: jax.Array) -> jax.Array:
-    """It gains an axis of 2."""
-    return jnp.stack([a.real, a.imag], -1)
+def left(a: jax.Array, k_last: bool = True) -> jax.Array:
+    """From [..., K] to [..., 2K], or from [..., K, M] to [..., 2K, M]."""
+    return _expanded(a, np.array([0, 1] if k_last else [[0], [1]]))
 
 
-def as_blocks(b: jax.Array) -> jax.Array:
-    """It gains two: the first is summed over, and the second is the result's."""
-    return jnp.stack([as_rows(b), jnp.stack([-b.imag, b.real], -1)], -2)
+def right(b: jax.Array, k_last: bool = False) -> jax.Array:
+    """From [..., K, N] to [..., 2K, 2N], or from [..., N, K] to [..., 2N, 2K].
+
+    A vector is one column.
+    """
+    block = np.array([[0, 1], [2, 0]])
+    return _expanded(b[:, None] if b.ndim == 1 else b, block.T if k_last else block)
 
 
-def from_rows(c: jax.Array) -> jax.Array:
-    return lax.complex(c[..., 0], c[..., 1])
+def _expanded(z: jax.Array, block: np.ndarray) -> jax.Array:
+    """Replaces each value with a block, in which 0 stands for re, 1 for im and 2 for -im.
 
-
-def left(a: jax.Array) -> jax.Array:
-    """From [..., K] to [..., 2K]."""
-    return lax.collapse(as_rows(a), a.ndim - 1)
-
-
-def right(b: jax.Array) -> jax.Array:
-    """From [..., K, N] to [..., 2K, 2N]. A vector is one column."""
-    b = b[:, None] if b.ndim == 1 else b
-    return as_blocks(b).swapaxes(-2, -3).reshape(right_shape(b.shape))
+    It only broadcasts and selects, so XLA makes it in one pass that transposes nothing.
+    """
+    whole = z.ndim - block.ndim
+    within = range(whole + 1, z.ndim + block.ndim, 2)
+    choice = np.expand_dims(block, [*range(whole), *(axis - 1 for axis in within)])
+    cases = [z.real, z.imag] + ([-z.imag] if 2 in block else [])
+    cases = [jnp.expand_dims(case, within) for case in cases]
+    blocks = lax.select_n(*jnp.broadcast_arrays(np.int32(choice), *cases))
+    for axis in reversed(within):  # JAX can follow a sharding through one merger at a time.
+        blocks = lax.collapse(blocks, axis - 1, axis + 1)
+    return blocks
 
 
 def right_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -50,7 +55,8 @@ def right_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def result(c: jax.Array, of_a_vector: bool) -> jax.Array:
     """From [..., 2N] to [..., N], or to [...] if b was a vector."""
-    return from_rows(c if of_a_vector else c.reshape(*c.shape[:-1], c.shape[-1] // 2, 2))
+    pairs = c if of_a_vector else c.reshape(*c.shape[:-1], c.shape[-1] // 2, 2)
+    return lax.complex(pairs[..., 0], pairs[..., 1])
 
 
 def from_right(b: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -64,8 +64,9 @@ class Prepared:
         shape = tuple(_checks.size(name, "each size in shape", n, least=0) for n in sizes)
         _check_rank(name, "shape", shape)
         mode = _precision.resolve(name, precision, default="highest")
-        is_complex = dtype is not None and dtype in (parts.COMPLEX, jnp.complex64)
-        w = jnp.zeros(shape, dtype if is_complex else _checks.requested_dtype(name, "dtype", dtype))
+        is_complex = _checks.is_complex64(dtype)
+        dtype = _checks.COMPLEX if is_complex else _checks.requested_dtype(name, "dtype", dtype)
+        w = jnp.zeros(shape, dtype)
         leaves = {
             leaf: jnp.zeros(form.packed_shape, jnp.uint8)
             for leaf, form in _forms(name, w, mode).items()

@@ -128,9 +128,13 @@ class ReachTest(harness.TestCase):
         self.assert_equal(result["y"], np.full((4, 1), 2))
         self.assertEqual(result["note"], ("text", 2, None))
 
-    def test_integers_and_complex_numbers_stay_exact(self):
-        for a in np.int32([[2**25 + 1]]), np.complex64([[ODD + 1j]]):
-            np.testing.assert_array_equal(self.rounded(jnp.matmul)(a, np.ones_like(a)), a)
+    def test_integers_stay_exact(self):
+        a = np.int32([[2**25 + 1]])
+        np.testing.assert_array_equal(self.rounded(jnp.matmul)(a, np.ones_like(a)), a)
+
+    def test_both_parts_of_a_complex_number_are_rounded(self):
+        a = np.complex64([[ODD + 1j * ODD]])
+        np.testing.assert_array_equal(self.rounded(jnp.matmul)(a, np.ones_like(a)), [[1 + 1j]])
 
     def test_a_weakly_typed_operand_is_not_narrowed(self):
         def fn(x):

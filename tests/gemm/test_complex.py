@@ -11,6 +11,7 @@ import harness
 import jaxgpu
 import matmul_problem
 from every_op import on_the_kernels
+from jaxgpu._gemm.parts import right
 from jaxgpu.ffi import gemm
 from matmul_problem import MODES, tolerance
 
@@ -90,6 +91,43 @@ class FormsTest(harness.TestCase):
         if harness.HAS_EXTENSION:
             forced = jaxgpu.with_precision(train, implementation="cuda")
             self.assertLen(harness.custom_calls(forced, a, b)[gemm.MATMUL], 3)
+
+    @harness.needs_extension
+    @parameterized.product(a=(0, 1), b=(0, 1))
+    def test_the_real_matrices_are_made_without_transposing(self, a, b):
+        def product(x, y):
+            return jaxgpu.dot_general(x, y, (([a], [b]), ([], [])), implementation="cuda")
+
+        text = harness.lower_for_cuda(product, *normal((64, 64), (64, 64))).as_text()
+        self.assertNotRegex(text, r"stablehlo\.(transpose|concatenate|multiply)")
+
+    def test_the_layout_of_b_and_that_no_part_leaks_into_another(self):
+        b = np.complex64([[complex(1, np.inf), complex(np.nan, 2)]])
+        expected = [[1, np.inf, np.nan, 2], [-np.inf, 1, -2, np.nan]]
+        self.assert_equal(right(jnp.asarray(b)), expected)
+
+    @parameterized.product(
+        kind=(jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit),
+        specs=((("a",), (None, "b")), (("a", "b"), ("b",))),
+    )
+    def test_on_a_mesh_and_under_vmap(self, kind, specs):
+        mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2, devices=jax.devices("cpu"))
+        data = normal((4, 6), (6, 8))
+        x, y = wide(*data)
+        expected = x @ y, (x @ y @ y.T, x.T @ x @ y)
+        out_sharding = jax.P("a") if kind == jax.sharding.AxisType.Explicit else None
+        dot = functools.partial(jnp.einsum, "mk,kn->mn", out_sharding=out_sharding)
+
+        def train(product, a, b):
+            c, back = jax.vjp(product, a, b)
+            return c, back(c)
+
+        with jax.set_mesh(mesh):
+            a, b = (jax.device_put(z, jax.P(*s)) for z, s in zip(data, specs, strict=True))
+            for product in jaxgpu.matmul, jaxgpu.with_precision(dot, implementation="jax"):
+                mapped = jax.vmap(functools.partial(train, product), (None, 0))
+                actual = jax.tree.map(lambda z: z[0], jax.jit(mapped)(a, b[None]))
+                self.assert_close(parts(actual), parts(expected), 1.5e-6)
 
     def test_what_has_no_kernel_is_refused(self):
         a, b = normal((2, 3), (3, 4))
