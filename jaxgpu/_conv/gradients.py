@@ -1,5 +1,6 @@
-"""Both gradients of a convolution, as further convolutions in the canonical form."""
+"""Both gradients of a convolution, as further convolutions or products in canonical form."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,11 +13,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpu._conv import spec
+from jaxgpu._gemm import spec as gemm_spec
+from jaxgpu._gemm.op import product
 from jaxgpu.ffi.conv import Sweep
 from jaxgpu.ffi.sizes import ceil_div
 
 Sweeps: TypeAlias = tuple[Sweep, Sweep]
 Convolve: TypeAlias = Callable[[jax.Array, jax.Array, Sweeps], jax.Array]
+
+# When the gradient of x is a product and a sum of planes.
+_FEW_CHANNELS = 16
+_MOST_GROWTH = 3  # How many times as many values as d_y that product may have.
+_MOST_SHIFTS = 100  # Each is a few operations for XLA to compile.
 
 
 def of_filter(
@@ -32,15 +40,23 @@ def of_filter(
 
 
 def of_input(
-    convolve: Convolve, d_y: jax.Array, w: jax.Array, sweeps: Sweeps, pixels: tuple[int, ...]
+    convolve: Convolve,
+    config: gemm_spec.Config,
+    d_y: jax.Array,
+    w: jax.Array,
+    sweeps: Sweeps,
+    pixels: tuple[int, ...],
 ) -> jax.Array | None:
-    """None if no pixel is ever read.
+    """None if no pixel is ever read. It may be float32 though the operands are 16-bit.
 
     With a stride, a pixel meets only some of the taps. Each such phase is convolved with just its
     own, which spares the zeros that would otherwise be put between the values of d_y.
     """
+    phases = list(itertools.product(*map(_phases, sweeps, w.shape[1:3], pixels)))
+    if _suits_a_product(d_y, w, phases):
+        return _by_a_product(config, d_y, w, sweeps, pixels)
     parts = []
-    for down, across in itertools.product(*map(_phases, sweeps, w.shape[1:3], pixels)):
+    for down, across in phases:
         groups, _, _, channels, outputs = w.shape
         own = down.select(across.select(w, axis=2), axis=1).transpose(0, 1, 3, 6, 2, 4, 5)
         columns = down.count * across.count * channels
@@ -100,6 +116,69 @@ def _phases(sweep: Sweep, taps: int, pixels: int) -> list[_Phases]:
             own = Sweep(most - least + 1, 1, step, before=(own_taps - 1) * step - least)
             start = least * stride + offset
             found.append(_Phases(first, count, period, own_taps, own, start, stride, pixels))
+    return found
+
+
+def _suits_a_product(d_y: jax.Array, w: jax.Array, phases: list[tuple[_Phases, ...]]) -> bool:
+    """Whether the phases' convolutions would be thin, and gather each value of d_y many times."""
+    if any(map(jax.export.is_symbolic_dim, d_y.shape + w.shape)) or 0 in d_y.shape + w.shape:
+        return False
+    *taps, channels, outputs = w.shape[1:]
+    shifts = max((down.taps * across.taps for down, across in phases), default=0)
+    return (
+        channels < _FEW_CHANNELS
+        and math.prod(taps) * channels <= _MOST_GROWTH * outputs
+        and 1 < shifts <= _MOST_SHIFTS
+        and any(gemm_spec.is_thin(down.count * across.count * channels) for down, across in phases)
+    )
+
+
+def _by_a_product(
+    config: gemm_spec.Config, d_y: jax.Array, w: jax.Array, sweeps: Sweeps, pixels: tuple[int, ...]
+) -> jax.Array | None:
+    """One product gives a plane of terms for each tap and channel, and XLA shifts and adds them."""
+    own = dataclasses.replace(config, transpose_b=True, float32_result=w.dtype.itemsize == 2)
+    terms = product({"a": lax.collapse(w, 1, 4), "b": lax.collapse(d_y, 1, 4)}, ["c"], own)["c"]
+    terms = terms.reshape(d_y.shape[0], *w.shape[1:4], *d_y.shape[1:4])
+
+    # Each part is [groups, phases down, phases across, C, N, rows, columns].
+    parts, whole = [], (0, 0, 0)
+    for down, across in itertools.product(*map(_shifts, sweeps, w.shape[1:3], pixels)):
+        edges = [whole, down.to_phases, across.to_phases, whole, whole, down.edges, across.edges]
+        parts.append(
+            lax.pad(terms[:, down.taps, across.taps], jnp.zeros_like(w, terms.dtype, ()), edges)
+        )
+    if not parts:
+        return None
+    d_x: jax.Array = functools.reduce(operator.add, parts)
+
+    # The barrier keeps XLA from moving the transposition up to the terms, which are far more.
+    d_x = lax.optimization_barrier(lax.collapse(lax.collapse(d_x, 4), 1, 4)).reshape(d_x.shape)
+    d_x = lax.collapse(lax.collapse(d_x.transpose(0, 4, 5, 1, 6, 2, 3), 4, 6), 2, 4)
+    return d_x[:, :, : pixels[0], : pixels[1]]
+
+
+class _Shift(NamedTuple):
+    """Along one axis, the taps through which output i reads a phase of the same whole stride."""
+
+    taps: slice
+    to_phases: tuple[int, int, int]  # Pads those taps to one for each phase.
+    edges: tuple[int, int, int]  # Pads the outputs to one for each whole stride in the pixels.
+
+
+def _shifts(sweep: Sweep, taps: int, pixels: int) -> list[_Shift]:
+    outputs, stride, dilation, before = spec.simplified(sweep, taps)
+    strides = ceil_div(pixels, stride)
+    found = []
+    for shift, members in itertools.groupby(
+        range(taps), lambda t: (t * dilation - before) // stride
+    ):
+        own = list(members)
+        first, last = ((tap * dilation - before) % stride for tap in (own[0], own[-1]))
+        if -outputs < shift < strides:
+            to_phases = first, stride - 1 - last, dilation - 1 if first < last else 0
+            edges = shift, strides - shift - outputs, 0
+            found.append(_Shift(slice(own[0], own[-1] + 1), to_phases, edges))
     return found
 
 

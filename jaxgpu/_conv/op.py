@@ -124,15 +124,17 @@ def _transpose(
         float32_result=shared and d_y.dtype.itemsize == 2,
         may_split=wanted == "w",
     )
-    ready = {"ready": given["ready"]} if "ready" in given and wanted == "x" else {}
 
     def run(x: jax.Array, w: jax.Array, sweeps: gradients.Sweeps) -> jax.Array:
         step = dataclasses.replace(backward, sweeps=sweeps)
-        return convolution({"x": x, "w": w} | ready, results, step)["y"]
+        return convolution({"x": x, "w": w}, results, step)["y"]
 
     other = other.astype(d_y.dtype)
     if wanted == "x":
-        gradient = gradients.of_input(run, d_y, other, config.sweeps, like.shape[2:4])
+        if "ready" in given:
+            other = jnp.where(jnp.expand_dims(given["ready"], range(1, 5)), other, jnp.nan)
+        plain = gemm_spec.Config(config.op, backward.precision, config.implementation)
+        gradient = gradients.of_input(run, plain, d_y, other, config.sweeps, like.shape[2:4])
     else:
         gradient = gradients.of_filter(run, other, d_y, config.sweeps, like.shape[1:3])
     if gradient is not None:

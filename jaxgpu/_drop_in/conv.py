@@ -4,6 +4,7 @@ JAX's own derivatives and `vmap` of a convolution have that form too. They dilat
 cotangent as a filter, and make groups.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -29,8 +30,6 @@ _MISPARTITIONS = release(jax.__version__) < (0, 12)
 
 
 def lacking(x: Any, params: dict[str, Any]) -> str | None:
-    if x.ndim == 5 and x.sharding.mesh.explicit_axes:
-        return "3 spatial axes on a mesh with explicit axes"
     return None if x.ndim in (3, 4, 5) else f"{x.ndim - 2} spatial axes"
 
 
@@ -47,12 +46,13 @@ def work(x: Any, w: Any, like: Any, params: dict[str, Any]) -> Work:
     # A filter's gradient has that filter's taps as its outputs.
     window = min(math.prod(taps), math.prod(sweep.outputs for sweep in sweeps))
     is_dense = {spacing, *params["window_strides"], *params["rhs_dilation"]} == {1}
+    is_transformable = is_dense and len(taps) < 3  # cuDNN has no Winograd or FFT in 3-D.
     product = Work(terms, x.size + w.size, like.size)
     if window == 1:  # Then XLA may give it to cuBLAS.
         return product
     return product._replace(
         cudnn_pass="convolution" if is_forward else "gradient",
-        transformable_taps=window if is_dense else 0,
+        transformable_taps=window if is_transformable else 0,
     )
 
 
@@ -87,8 +87,6 @@ def by_kernels(
     x_axes, w_axes, y_axes = params["dimension_numbers"]
     if _has_one_patch(x, w, params):
         return _as_a_product(x, w, like, params, config)
-    if x.ndim == 5:
-        return _by_planes(x, w, like, params, config)
 
     x = x.transpose(x_axes[0], *x_axes[2:], x_axes[1])
     w = w.transpose(*w_axes[2:], w_axes[1], w_axes[0])
@@ -99,78 +97,84 @@ def by_kernels(
     spacing = [1] * is_row + list(params["lhs_dilation"])
     of_features, of_images = params["feature_group_count"], params["batch_group_count"]
     groups = of_features * of_images
+    of_pixels, of_taps = tuple(range(1, x.ndim - 1)), tuple(range(x.ndim - 2))
 
     def run(cuts: _sharding.Cuts, shard: tuple[jax.Array, jax.Array]) -> jax.Array:
-        x, w = _sharding.whole_along(shard[0], (1, 2)), _sharding.whole_along(shard[1], (0, 1))
+        x, w = _sharding.whole_along(shard[0], of_pixels), _sharding.whole_along(shard[1], of_taps)
+        images = x.shape[0] // of_images
+        if x.ndim == 5:
+            x, w = _by_planes(x, w, sweeps[0], spacing[0], of_features)
         grouped = {"x": _groups_first(x, 0 if of_images > 1 else 3, groups)}
         grouped = _sharding.vary_together(grouped | {"w": _groups_first(w, 3, groups)})
         in_float32 = config.float32_result or ("c" in cuts and x.dtype.itemsize == 2)
-        convolve = functools.partial(_convolve, config, in_float32)
-        if set(spacing) == {1}:
-            y = convolve(grouped["x"], grouped["w"], sweeps)
+        own = dataclasses.replace(config, float32_result=in_float32)
+        if set(spacing[-2:]) == {1}:
+            y = _convolve(own, grouped["x"], grouped["w"], sweeps[-2:])
         else:
-            y = _convolve_spaced(convolve, grouped["x"], grouped["w"], sweeps, spacing)
-        y = lax.collapse(jnp.moveaxis(y, 0, 3), 3)
+            y = _convolve_spaced(own, grouped["x"], grouped["w"], sweeps[-2:], spacing[-2:])
+        y = jnp.moveaxis(y, 0, 3) if groups > 1 else y
+        y = y.reshape(images, *(sweep.outputs for sweep in sweeps), w.shape[3])
         y = lax.psum(y, cuts["c"]) if "c" in cuts else y
-        return _sharding.whole_along(y, (1, 2)).astype(like.dtype)
+        return _sharding.whole_along(y, of_pixels).astype(like.dtype)
 
-    n = "n" if of_images == 1 else "."
+    n, whole = "n" if of_images == 1 else ".", "." * len(sweeps)
     c, o = ("c", "o") if groups == 1 else (".", ".")
-    y = _sharding.by_shards(run, (x, w), (f"{n}..{c}", f"..{c}{o}"), f"{n}..{o}")
+    y = _sharding.by_shards(run, (x, w), (n + whole + c, whole + c + o), n + whole + o)
     y = jnp.squeeze(y, 1) if is_row else y
     y = y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]))
     return _sharding.laid_out(y, like.sharding.spec)
 
 
 def _by_planes(
-    x: jax.Array, w: jax.Array, like: Any, params: dict[str, Any], config: gemm_spec.Config
-) -> jax.Array:
+    x: jax.Array, w: jax.Array, sweep: Sweep, spacing: int, groups: int
+) -> tuple[jax.Array, jax.Array]:
     """Each plane of the result is an image, and the planes that it reads are more channels."""
-    x_axes, w_axes, y_axes = params["dimension_numbers"]
-    x = x.transpose(x_axes[0], *x_axes[2:], x_axes[1])
-    w = w.transpose(*w_axes[3:], w_axes[2], w_axes[1], w_axes[0])
-    along = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
-    stride, (before, after), spacing, dilation = (params[name][0] for name in along)
-    batch, planes, *pixels, outputs = (
-        like.shape[axis] for axis in (y_axes[0], *y_axes[2:], y_axes[1])
-    )
+    (planes, stride, dilation, before), taps = sweep, w.shape[0]
+    images, depth, *pixels, channels = x.shape
+    reach = (planes - 1) * stride + (taps - 1) * dilation + 1
+    after = reach - before - ((depth - 1) * spacing + 1)
+    edges = [(0, 0, 0), (before, after, spacing - 1), *[(0, 0, 0)] * 3]
+    x = lax.pad(x, jnp.zeros_like(x, shape=()), edges)
 
-    x = lax.pad(
-        x, np.zeros((), x.dtype), [(0, 0, 0), (before, after, spacing - 1), *[(0, 0, 0)] * 3]
-    )
-    x = x.reshape(*x.shape[:4], params["feature_group_count"], -1)
-    starts = range(0, w.shape[2] * dilation, dilation)
-    x = jnp.stack([x[:, i : i + (planes - 1) * stride + 1 : stride] for i in starts], 5)
-    x, w = lax.collapse(lax.collapse(x, 4), 0, 2), lax.collapse(w, 2, 4)
+    def every(step: int, start: int, count: int) -> jax.Array:
+        return lax.slice_in_dim(x, start, start + (count - 1) * step + 1, step, axis=1)
 
-    numbers = lax.conv_dimension_numbers(x.shape, w.shape, ("NHWC", "HWIO", "NHWC"))
-    flat = params | {name: params[name][1:] for name in along} | {"dimension_numbers": numbers}
-    whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
-    y = by_kernels(
-        x, w, like.update(shape=(batch * planes, *pixels, outputs), sharding=whole), flat, config
-    )
-    y = y.reshape(batch, planes, *pixels, outputs)
-    return y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]))
+    if not jax.export.is_symbolic_dim(planes) and planes < taps:  # As in a filter's gradient.
+        x = jnp.stack([every(dilation, i * stride, taps) for i in range(planes)], 1)
+        x = jnp.moveaxis(x, 2, 4)
+    else:
+        x = lax.concatenate([every(stride, i * dilation, planes) for i in range(taps)], 4)
+    if groups > 1:  # Each group's channels stay together.
+        x = x.reshape(*x.shape[:4], taps, groups, channels // groups).swapaxes(4, 5)
+    x = x.reshape(images * planes, *pixels, taps * channels)
+    return x, lax.collapse(jnp.moveaxis(w, 0, 2), 2, 4)
 
 
 def _groups_first(a: jax.Array, axis: int, groups: int) -> jax.Array:
+    if groups == 1:  # XLA may make a copy even for a transposition that moves nothing.
+        return a[None]
     shape = *a.shape[:axis], groups, a.shape[axis] // groups, *a.shape[axis + 1 :]
     return jnp.moveaxis(a.reshape(shape), axis, 0)
 
 
 def _convolve(
-    config: gemm_spec.Config, in_float32: bool, x: jax.Array, w: jax.Array, sweeps: Sequence[Sweep]
+    config: gemm_spec.Config, x: jax.Array, w: jax.Array, sweeps: Sequence[Sweep]
 ) -> jax.Array:
     down, across = map(spec.simplified, sweeps, w.shape[1:3])
     may_split = _is_like_a_gradient(sweeps, w.shape[1:3])
     own = spec.Config(
-        config.op, config.precision, config.implementation, (down, across), in_float32, may_split
+        config.op,
+        config.precision,
+        config.implementation,
+        (down, across),
+        config.float32_result,
+        may_split,
     )
     return op.convolve({"x": x, "w": w}, own)
 
 
 def _convolve_spaced(
-    convolve: gradients.Convolve,
+    config: gemm_spec.Config,
     x: jax.Array,
     w: jax.Array,
     sweeps: Sequence[Sweep],
@@ -182,7 +186,8 @@ def _convolve_spaced(
         for s, inputs, taps, apart in zip(sweeps, x.shape[2:4], w.shape[1:3], spacing, strict=True)
     )
     pixels = tuple((s.outputs - 1) * s.stride + 1 for s in sweeps)
-    y = gradients.of_input(convolve, x, jnp.flip(w, (1, 2)).mT, (down, across), pixels)
+    convolve = functools.partial(_convolve, config)
+    y = gradients.of_input(convolve, config, x, jnp.flip(w, (1, 2)).mT, (down, across), pixels)
     if y is None:
         y = jnp.zeros_like(x, shape=(*x.shape[:2], *pixels, w.shape[4]))
     return y[:, :, :: sweeps[0].stride, :: sweeps[1].stride]
