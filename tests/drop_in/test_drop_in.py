@@ -171,8 +171,71 @@ class ConvTest(TestCase):
             self.assertNotIn(
                 "stablehlo.convolution", harness.lower_for_cuda(forced, *arguments).as_text()
             )
-            for line in jaxgpu.explain(jaxgpu.with_precision(fn), *arguments, gpu="H100"):
-                self.assertIn("XLA, because the kernels take 3 spatial axes only if", line)
+
+    @parameterized.parameters(*range(18))
+    def test_random_transposed_and_three_dimensional_geometry(self, seed):
+        rng = np.random.default_rng(seed)
+        axes, groups = (1, 2, 3, 3, 2, 3)[seed % 6], int(rng.integers(1, 3))
+        strides, spacing, dilation, taps = rng.integers(1, 4, (4, axes)).tolist()
+        grouping = "batch_group_count" if seed % 4 == 3 else "feature_group_count"
+        inputs, outputs = rng.permutation([2, 24]).tolist()  # So some have few channels.
+        x = [2, inputs, *rng.integers(4, 7, axes)]
+        x[grouping == "feature_group_count"] *= groups
+        convolve = functools.partial(
+            lax.conv_general_dilated,
+            window_strides=strides,
+            padding=[(int(rng.integers(-1, 4)), 4) for _ in range(axes)],
+            lhs_dilation=spacing,
+            rhs_dilation=dilation,
+            **{grouping: groups},
+        )
+        fn = functools.partial(train, convolve)
+        arguments = normal(x, (outputs * groups, inputs, *taps))
+        self.assert_close(jax.jit(on_the_kernels(fn))(*arguments), in_float64(fn, *arguments), 2e-6)
+
+    @harness.needs_extension
+    def test_channels_last_volumes_are_not_transposed(self):
+        numbers = "NDHWC", "DHWIO", "NDHWC"
+
+        def convolve(x, w):
+            options = {"dimension_numbers": numbers, "implementation": "cuda"}
+            return jaxgpu.conv_general_dilated(x, w, (1, 1, 1), "SAME", **options)
+
+        program = harness.lower_for_cuda(convolve, *normal((2, 6, 7, 7, 8), (3, 3, 3, 8, 8)))
+        self.assertNotRegex(program.as_text(), r"stablehlo\.transpose.*7x7")
+
+    @harness.needs_extension
+    def test_a_transposed_convolution_to_few_channels_is_a_product(self):
+        def convolve(x, w):
+            options = {"lhs_dilation": (2, 2), "dimension_numbers": NHWC, "implementation": "cuda"}
+            return jaxgpu.conv_general_dilated(x, w, (1, 1), [(2, 2)] * 2, **options)
+
+        calls = harness.custom_calls(convolve, *normal((2, 8, 8, 64), (4, 4, 64, 3)))
+        self.assertEqual(list(calls), [MATMUL])
+
+    @parameterized.product(
+        kind=(jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit),
+        specs=((("a",), (None, None, None, None, "b")), (("a", "b"), ()), ((("a", "b"),), ())),
+    )
+    def test_three_spatial_axes_on_a_mesh(self, kind, specs):
+        mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2, devices=jax.devices("cpu"))
+
+        def fn(x, w, **options):
+            options["dimension_numbers"] = "NDHWC", "DHWIO", "NDHWC"
+            convolve = functools.partial(
+                lax.conv_general_dilated, window_strides=(2, 1, 1), padding="SAME", **options
+            )
+            y, back = jax.vjp(convolve, x, w)
+            return y, back(y)
+
+        data = normal((4, 6, 4, 5, 4), (3, 2, 2, 4, 6))
+        expected = in_float64(fn, *data)
+        is_explicit = kind == jax.sharding.AxisType.Explicit
+        with jax.set_mesh(mesh):
+            data = [jax.device_put(a, jax.P(*s)) for a, s in zip(data, specs, strict=True)]
+            own = functools.partial(fn, out_sharding=jax.P("a") if is_explicit else None)
+            wrapped = jaxgpu.with_precision(own, implementation="jax")
+            self.assert_close(jax.jit(wrapped)(*data), expected, 2e-6)
 
     @parameterized.parameters(*range(12))
     def test_random_geometry(self, seed):

@@ -26,6 +26,11 @@ def conv(x, w, stride=1):
     return lax.conv_general_dilated(x, w, (stride, stride), "SAME", dimension_numbers=numbers)
 
 
+def conv3d(x, w):
+    numbers = "NDHWC", "DHWIO", "NDHWC"
+    return lax.conv_general_dilated(x, w, (1, 1, 1), "SAME", dimension_numbers=numbers)
+
+
 def on_an_h100(fn, *args, **options):
     return jaxgpu.explain(jaxgpu.with_precision(fn, **options), *args, gpu="H100")
 
@@ -75,6 +80,21 @@ class RoutingTest(harness.TestCase):
             self.assertIn(target, text)
             self.assertNotRegex(text, r"hlo\.(dot|convolution)")
             self.assertGreater(jaxgpu.workspace_bytes(train, *args), 0)
+
+    @harness.needs_extension
+    def test_complex_products_are_routed_by_their_size(self):
+        large, small = (jax.ShapeDtypeStruct((n, n), np.complex64) for n in (2048, 128))
+        self.assertIn("wgmma kernel", *on_an_h100(jnp.matmul, large, large))
+        self.assertRegex(*on_an_h100(jnp.matmul, small, small), ON_XLA + "the kernels would not")
+        lines = jaxgpu.explain(jaxgpu.with_precision(jnp.matmul), large, large, gpu="RTX4090")
+        self.assertIn("tensor cores take longer", *lines)
+
+    @harness.needs_extension
+    def test_volumes_are_routed_by_their_size(self):
+        large = like(2, 48, 48, 48, 64), like(3, 3, 3, 64, 64)
+        self.assertIn("wgmma kernel", *on_an_h100(conv3d, *large))
+        small = like(1, 8, 8, 8, 4), like(3, 3, 3, 4, 4)
+        self.assertRegex(*on_an_h100(conv3d, *small), ON_XLA + "the kernels would not")
 
     @harness.needs_extension
     def test_the_choice_is_made_after_vmap(self):
