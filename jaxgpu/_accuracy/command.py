@@ -20,6 +20,7 @@ _DEPTHS = [2**power for power in range(2, 17)]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--distribution", choices=operands.DISTRIBUTIONS, help="default: uniform, on [-1, 1]")
+    add("--dtype", choices=operands.DTYPES, help="of the random operands (default: float32)")
     add("--size", type=_positive, help=f"M and N (default: {_GPU_SIZE}, or {_CPU_SIZE} on a CPU)")
     add("--k", type=_positive, nargs="+", help="default: powers of two from 4 to 65536")
     add(
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs=2,
         metavar=("A.npy", "B.npy"),
-        help="your own [M, K] and [K, N] matrices instead, taken as float32",
+        help="your own [M, K] and [K, N] matrices instead, taken as float32 or complex64",
     )
     add("--modes", type=str.lower, choices=MODES, nargs="+", default=MODES, help="default: all")
     add("--csv", type=Path, metavar="FILE", help="write the figures here")
@@ -51,11 +52,12 @@ def main(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     _check_outputs(options)
-    data, pairs = _operands(options)
+    data, dtype, pairs = _operands(options)
+    oracle = study.oracle_dtype(dtype)
     title = f"{data}, on {jax.devices()[0].device_kind}"
     modes = list(dict.fromkeys(options.modes))
 
-    print(f"{title}\nRelative Frobenius error against float64, and TFLOP/s with dispatch\n")
+    print(f"{title}\nRelative Frobenius error against {oracle}, and TFLOP/s with dispatch\n")
     print(f"{'K':>7}" + "".join(f"{mode:>17}" for mode in modes))
     measurements = []
     for a, b in pairs:
@@ -68,25 +70,27 @@ def _run(options: argparse.Namespace) -> None:
     if options.plot:
         from jaxgpu._accuracy import plot
 
-        plot.save(measurements, title, options.plot)
+        plot.save(measurements, title, oracle, options.plot)
 
 
 def _three_digits(value: float) -> str:
     return f"{value:.3g}" if value >= 0.1 else f"{value:.3f}"
 
 
-def _operands(options: argparse.Namespace) -> tuple[str, Iterator[tuple[Matrix, Matrix]]]:
-    """A description of the operands, and the pairs of them."""
+def _operands(options: argparse.Namespace) -> tuple[str, str, Iterator[tuple[Matrix, Matrix]]]:
+    """A description of the operands, their dtype, and the pairs of them."""
     if options.operands:
-        if options.distribution or options.size or options.k:
-            raise InputError("--operands cannot go with --distribution, --size or --k")
+        if options.distribution or options.dtype or options.size or options.k:
+            raise InputError("--operands cannot go with --distribution, --dtype, --size or --k")
         a, b = operands.load(*options.operands)
         a_name, b_name = (path.name for path in options.operands)
-        return f"{a_name} {a.shape} @ {b_name} {b.shape}", iter([(a, b)])
-    distribution = options.distribution or "uniform"
+        return f"{a_name} {a.shape} @ {b_name} {b.shape}", a.dtype.name, iter([(a, b)])
+    distribution, dtype = options.distribution or "uniform", options.dtype or "float32"
     size = options.size or (_CPU_SIZE if jax.default_backend() == "cpu" else _GPU_SIZE)
-    pairs = (operands.draw(distribution, size, size, k) for k in sorted(set(options.k or _DEPTHS)))
-    return f"{distribution} data, M = N = {size}", pairs
+    depths = sorted(set(options.k or _DEPTHS))
+    pairs = (operands.draw(distribution, size, size, k, dtype=dtype) for k in depths)
+    kind = distribution if dtype == "float32" else f"{distribution} {dtype}"
+    return f"{kind} data, M = N = {size}", dtype, pairs
 
 
 def _check_outputs(options: argparse.Namespace) -> None:

@@ -7,8 +7,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Matrix: TypeAlias = NDArray[np.float32]
+Matrix: TypeAlias = NDArray[np.float32 | np.complex64]
 _Draw: TypeAlias = Callable[[np.random.Generator, tuple[int, int]], Matrix]
+
+DTYPES = ("float32", "complex64")
 
 
 class InputError(Exception):
@@ -47,20 +49,29 @@ DISTRIBUTIONS: dict[str, tuple[_Draw, _Draw]] = {
 }
 
 
-def draw(distribution: str, m: int, n: int, k: int, seed: int = 0) -> tuple[Matrix, Matrix]:
+def draw(
+    distribution: str, m: int, n: int, k: int, seed: int = 0, dtype: str = "float32"
+) -> tuple[Matrix, Matrix]:
+    """A complex value's two parts are drawn independently."""
     rng = np.random.default_rng(seed)
     draw_a, draw_b = DISTRIBUTIONS[distribution]
-    return draw_a(rng, (m, k)), draw_b(rng, (k, n))
+    a, b = draw_a(rng, (m, k)), draw_b(rng, (k, n))
+    if dtype == "complex64":
+        i = np.complex64(1j)
+        return a + i * draw_a(rng, (m, k)), b + i * draw_b(rng, (k, n))
+    return a, b
 
 
 def load(a_path: Path, b_path: Path) -> tuple[Matrix, Matrix]:
+    """If either is complex, both are taken as complex64."""
     a, b = _load(a_path), _load(b_path)
     if a.shape[1] != b.shape[0]:
         raise InputError(
             f"the operands must be [M, K] and [K, N], but {a_path} is {a.shape} and {b_path} is "
             f"{b.shape}"
         )
-    return a, b
+    dtype = np.result_type(a, b)
+    return a.astype(dtype, copy=False), b.astype(dtype, copy=False)
 
 
 def _load(path: Path) -> Matrix:
@@ -79,12 +90,13 @@ def _load(path: Path) -> Matrix:
 
     if array.dtype == "V2":
         raise InputError(f"{path} holds 2-byte values of no known type. Save bfloat16 as float32")
-    if array.dtype.kind not in "fiu":
-        raise InputError(f"{path} must hold real numbers, got {array.dtype}")
+    if array.dtype.kind not in "fiuc":
+        raise InputError(f"{path} must hold real or complex numbers, got {array.dtype}")
     if array.ndim != 2 or array.size == 0:
         raise InputError(f"{path} must be a matrix that is not empty, got shape {array.shape}")
+    dtype = np.complex64 if array.dtype.kind == "c" else np.float32
     with np.errstate(over="ignore"):
-        matrix: Matrix = np.ascontiguousarray(array, np.float32)
+        matrix: Matrix = np.ascontiguousarray(array, dtype)
     if not np.isfinite(matrix).all():
         raise InputError(f"{path} has inf, NaN or values beyond float32, so no error is defined")
     return matrix

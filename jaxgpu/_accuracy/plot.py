@@ -11,7 +11,7 @@ from jaxgpu._accuracy.study import Measurement
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 
 
-def save(measurements: Sequence[Measurement], title: str, path: Path) -> None:
+def save(measurements: Sequence[Measurement], title: str, oracle: str, path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     errors, speeds = figure.subplots(1, 2)
     modes = dict.fromkeys(m.mode for m in measurements)
@@ -26,7 +26,7 @@ def save(measurements: Sequence[Measurement], title: str, path: Path) -> None:
         }
         errors.plot(depths, [m.relative_error for m in own], **style)
         speeds.plot(depths, [m.tflops for m in own], **style)
-    for axes, label in (errors, "relative error against float64"), (speeds, "TFLOP/s"):
+    for axes, label in (errors, f"relative error against {oracle}"), (speeds, "TFLOP/s"):
         axes.set_xscale("log", base=2)
         axes.set(xlabel="K", ylabel=label)
         if any(0 < m.relative_error < float("inf") for m in measurements):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 import jaxgpu
 from jaxgpu._accuracy.operands import Matrix
@@ -24,16 +25,21 @@ class Measurement(NamedTuple):
     tflops: float
 
 
+def oracle_dtype(dtype: DTypeLike) -> str:
+    return np.result_type(dtype, np.float64).name
+
+
 def relative_error(actual: ArrayLike, exact: np.ndarray) -> float:
     """In the Frobenius norm."""
-    error = float(np.linalg.norm(np.asarray(actual, np.float64) - exact))
+    error = float(np.linalg.norm(np.asarray(actual, oracle_dtype(exact.dtype)) - exact))
     size = float(np.linalg.norm(exact))
     return error / size if size else math.inf if error else 0.0
 
 
 def measure(a: Matrix, b: Matrix, modes: Sequence[str]) -> list[Measurement]:
     (m, k), n = a.shape, b.shape[1]
-    exact = a.astype(np.float64) @ b.astype(np.float64)
+    exact = a.astype(oracle_dtype(a.dtype)) @ b.astype(oracle_dtype(b.dtype))
+    flops = (8 if np.iscomplexobj(exact) else 2) * m * n * k  # A complex term is four real ones.
     on_device = jax.device_put((a, b))
     measurements = []
     for mode in modes:
@@ -41,5 +47,5 @@ def measure(a: Matrix, b: Matrix, modes: Sequence[str]) -> list[Measurement]:
         product = functools.partial(matmul, *on_device)
         error = relative_error(product(), exact)
         time = by_the_clock(product, runs=3, run_seconds=0.004)
-        measurements.append(Measurement(mode, m, n, k, error, time, 2e-6 * m * n * k / time))
+        measurements.append(Measurement(mode, m, n, k, error, time, 1e-6 * flops / time))
     return measurements
