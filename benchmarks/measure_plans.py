@@ -37,7 +37,7 @@ MOST_CELLS = 2**23  # T * B * H, which bounds both memory and time.
 # The model prices both 16-bit types alike, so one for each cell spares compilations.
 CELLS = [("lstm", "float16"), ("gru", "bfloat16"), ("tanh", "float16")]
 GEMM_MODES = [("fp16", "float16"), ("bf16", "bfloat16")]
-GEMM_MODES += [(mode, "float32") for mode in ("highest", "tf32", "tf32x3")]
+GEMM_MODES += [(mode, "float32") for mode in ("highest", "tf32", "tf32x3", "ieee", "ieee")]
 
 
 @dataclasses.dataclass
@@ -95,10 +95,14 @@ def draw_recurrence(rng: np.random.Generator, turn: int, portable: bool) -> tupl
 
 
 def draw_product(rng: np.random.Generator, turn: int, portable: bool) -> tuple[Any, ...]:
-    """The same for a product. The model has no term for a kernel's start, so none is small."""
+    """The same for a product. Only the FMA kernel's model knows of a start, or of thin shapes."""
     mode, dtype = GEMM_MODES[turn % len(GEMM_MODES)]
     m, n, k = (draw_size(rng, least, 8192, multiple=64) for least in (1024, 1024, 256))
-    a, b = jax.ShapeDtypeStruct((1, m, k), dtype), jax.ShapeDtypeStruct((1, k, n), dtype)
+    batch = 1
+    if mode == "ieee":
+        m, n, k = (draw_size(rng, 1, 2000, multiple=1) for _ in range(3))
+        batch = max(2 ** int(rng.integers(20, 25)) // (m * k + k * n + m * n), 1)
+    a, b = (jax.ShapeDtypeStruct((batch, *shape), dtype) for shape in ((m, k), (k, n)))
     product = gemm.Product(
         gemm.Operand.of(a, mode, k_major=True),
         gemm.Operand.of(b, mode, k_major=False),

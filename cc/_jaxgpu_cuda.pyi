@@ -155,7 +155,9 @@ def rnn_plans(
 
 class GemmPlan:
     @property
-    def kernel(self) -> str: ...  # "fma", "mma" or "wgmma". Only the last has a tile.
+    def kernel(self) -> str: ...  # "fma" or "wgmma", which have tiles, or "mma" or "stencil".
+    @property
+    def tiling(self) -> int: ...  # Of the FMA kernel, or of the repair.
     @property
     def rows(self) -> int: ...
     @property
@@ -178,6 +180,9 @@ def gemm_plans(
     stages: int,
     portable: bool,
     gathers: bool,
+    thin: bool = False,
+    itemsize: int = 4,
+    a_k_major: bool = True,
     costs: Sequence[float] = ...,
 ) -> list[tuple[GemmPlan, float]]:
-    """Every schedule of the wgmma kernel and its estimated cycles, or else the only plan."""
+    """Every way to run the product, and its estimated cycles."""

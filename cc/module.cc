@@ -155,11 +155,12 @@ void bind_rnn_planner(nb::module_& module) {
 
 void bind_gemm_planner(nb::module_& module) {
   using namespace gemm;
-  constexpr const char* kKernels[] = {"fma", "mma", "wgmma"};
+  constexpr const char* kKernels[] = {"fma", "mma", "wgmma", "stencil"};
   nb::class_<Plan>(module, "GemmPlan")
       .def_prop_ro("kernel", [=](const Plan& p) { return kKernels[static_cast<int>(p.kernel)]; })
-      .def_prop_ro("rows", [](const Plan& p) { return kTiles[p.schedule.tile].rows; })
-      .def_prop_ro("columns", [](const Plan& p) { return kTiles[p.schedule.tile].columns; })
+      .def_prop_ro("rows", [](const Plan& p) { return p.tile().rows; })
+      .def_prop_ro("columns", [](const Plan& p) { return p.tile().columns; })
+      .def_ro("tiling", &Plan::tiling)
       .def_prop_ro("stages", [](const Plan& p) { return p.schedule.stages; })
       .def_prop_ro("cluster", [](const Plan& p) { return p.schedule.cluster; });
   const auto fitted = same_bytes<CostList<Costs>>(Costs{});
@@ -168,31 +169,27 @@ void bind_gemm_planner(nb::module_& module) {
   module.def(
       "gemm_plans",
       [](const Device& whole_device, std::string_view mode, int batch, int m, int n, int k,
-         int splits, int result_itemsize, int stages, bool portable, bool gathers,
-         const CostList<Costs>& costs) {
+         int splits, int result_itemsize, int stages, bool portable, bool gathers, bool thin,
+         int itemsize, bool a_k_major, const CostList<Costs>& costs) {
         const Device device = portable ? whole_device.portable() : whole_device;
         const auto known = parse_mode(mode);
         if (!known) throw std::invalid_argument(concat("unknown mode ", mode));
         Product p = {};
         p.mode = *known;
         p.batch = batch;
-        p.a = Operand::dense(nullptr, DType::kFloat32, batch, m, k, true);
-        p.b = Operand::dense(nullptr, DType::kFloat32, batch, n, k, true);
+        const DType type = itemsize == 4 ? DType::kFloat32 : piece_type(p.mode);
+        p.a = Operand::dense(nullptr, type, batch, m, k, a_k_major);
+        p.b = Operand::dense(nullptr, type, batch, n, k, true);
         p.c_type = result_itemsize == 4 ? DType::kFloat32 : DType::kFloat16;
         p.gathers = gathers;  // With no images to describe, the copy engine cannot do it.
+        p.is_thin = thin;
         Workspace none;
-        const Product packed = Pipeline(p, nullptr, splits, none).packed();
-        const Plan best = plan(packed, {portable, stages}, device);
-        std::vector<std::pair<Plan, double>> priced;
-        if (best.kernel != Method::kWgmma) return priced = {{best, NAN}};
-        for (const Schedule& s : wgmma_schedules(packed, {portable, stages}, device)) {
-          priced.emplace_back(Plan{Method::kWgmma, s},
-                              cycles(packed, s, device, same_bytes<Costs>(costs)));
-        }
-        return priced;
+        return Pipeline(p, nullptr, splits, false, none)
+            .plans({portable, stages}, device, same_bytes<Costs>(costs));
       },
       "device"_a, nb::kw_only(), "mode"_a, "batch"_a, "m"_a, "n"_a, "k"_a, "splits"_a,
-      "result_itemsize"_a, "stages"_a, "portable"_a, "gathers"_a, "costs"_a = fitted);
+      "result_itemsize"_a, "stages"_a, "portable"_a, "gathers"_a, "thin"_a = false,
+      "itemsize"_a = 4, "a_k_major"_a = true, "costs"_a = fitted);
 }
 
 }  // namespace

@@ -30,6 +30,8 @@ class Call {
     return value ? *value : T{};
   }
 
+  bool has_attribute(std::string_view name) const { return find_attribute(name); }
+
   // A bool attribute that older programs lack, and that is then false.
   bool flag(std::string_view name) { return find_attribute(name) && attribute<bool>(name); }
 

@@ -9,6 +9,9 @@
 namespace jaxgpu::gemm {
 namespace {
 
+// N times K. A smaller product would feel one more launch, and its repair by FMA is soon done.
+constexpr int64_t kLeastVastWeight = 1 << 21;
+
 // [matrices, lines, K] if it is k-major, and otherwise [matrices, K, lines].
 Operand take_operand(Call& call, std::string_view name, DType type, bool k_major) {
   const Shape shape = call.shape(name, 3, kMaxDimension);
@@ -38,10 +41,17 @@ class Matmul {
                  "stages must be from ", kMinStages, " to ", kMaxStages, ", got ", stages);
     limits_ = {call.attribute<bool>("portable"), static_cast<int>(stages), call.forced_schedule()};
 
-    // K is split as for this N. It differs from the real one if B is several matrices side by side.
-    const int64_t split_columns = call.integer("split_columns", 0, kMaxDimension);
-    const int splits = wanted_splits(p.mode, split_columns, p.k());
-    pipeline_ = Pipeline(p, prepared, splits, call.workspace());
+    // The order of the sums is as for this N. It differs from the real one if B is several matrices
+    // side by side.
+    const int64_t columns = call.integer("split_columns", 0, kMaxDimension);
+    const int splits = call.has_attribute("splits") ? call.integer("splits", 1, kMaxDimension)
+                                                    : default_splits(p.mode, columns, p.k());
+    p.is_thin = call.flag("thin");
+    p.has_vast_pass = p.mode == Mode::kHighest && columns * p.k() >= kLeastVastWeight;
+    const bool few_rows = call.flag("few_rows");
+    call.require(!few_rows || (type == DType::kFloat32 && !call.has_operand("prepared")),
+                 "few_rows needs a float32 b that is not prepared");
+    pipeline_ = Pipeline(p, prepared, splits, few_rows, call.workspace());
   }
 
   Status launch(Queue& queue) const { return pipeline_.run(limits_, queue); }
@@ -88,7 +98,9 @@ class Prepare {
   Status launch(Queue& queue) const {
     if (is_empty()) return {};
     if (kept_) JAXGPU_TRY(run_copy_unless(packing_.done, packing_.from, kept_, queue));
-    return packing_.sealed ? run_packing({packing_}, mode_, queue) : Status{};
+    if (!packing_.sealed) return {};
+    JAXGPU_TRY(run_survey({packing_}, mode_, false, queue));
+    return run_packing({packing_}, mode_, queue);
   }
 
  private:

@@ -8,10 +8,13 @@
 
 namespace jaxgpu::gemm {
 
-// Brings one or two operands into their packed layout.
+// Finds the ranges of one or two operands' lines, if the mode has two pieces. Both have one K.
+Status run_survey(const std::vector<Packing>&, Mode, bool ends_at_the_start, Queue&);
+
+// Then brings them into their packed layout.
 Status run_packing(const std::vector<Packing>&, Mode, Queue&);
 
-// The same for a convolution's float32 images.
+// Both passes, for a convolution's float32 images.
 Status run_image_packing(const Packing&, const Patches&, Mode, Queue&);
 
 // Copies the matrices of a dense operand whose flags are clear.
@@ -21,14 +24,18 @@ Status run_copy_unless(const uint8_t* done, const Operand& from, void* to, Queue
 Status run_wgmma(const Product&, const Schedule&, Queue&);
 Status run_mma(const Product&, int stages, Queue&);
 
+// With the same bits as whichever of those the GPU takes, for a B that is surveyed but not packed.
+Status run_few_rows(const Product&, const Packing& b, Queue&);
+
 // Adds the partial sums in `parts.c`, and rounds them once.
 Status run_sum_of_splits(const Product& parts, void* c, DType c_type, Queue&);
 
-// By FMA, in the order of k, from dense operands.
-Status run_fma(const Product&, Queue&);
+// By FMA, from dense operands. `tiling` is an index into kFmaTilings.
+Status run_fma(const Product&, int tiling, Queue&);
+Status run_stencil(const Product&, Queue&);
 
-// Redoes, as `run_fma` would, the results that the two pieces may have spoiled. `a` and `b` are
-// packed.
-Status run_repair(const Product&, const Operand& a, const Operand& b, Queue&);
+// These two follow a product in two pieces, and redo the results that the pieces may have spoiled.
+Status run_vast(const Product& dense, const Product& packed, Queue&);
+Status run_repair(const Product& dense, const Product& packed, int tiling, Queue&);
 
 }  // namespace jaxgpu::gemm

@@ -1,4 +1,4 @@
-// A whole product, from dense operands to C: pack, multiply, add the splits, repair.
+// A whole product, from dense operands to C: pack, multiply, repair, add the splits.
 #pragma once
 
 #include <optional>
@@ -15,21 +15,29 @@ class Pipeline {
   Pipeline() = default;
 
   // Takes its scratch from `workspace`, and touches no device. `prepared`, if there is one, is B
-  // already packed. K is cut into at most `splits` runs.
-  Pipeline(const Product& dense, const void* prepared, int splits, Workspace& workspace);
+  // already packed. K is cut into at most `splits` runs. With `few_rows`, B is not packed.
+  Pipeline(const Product& dense, const void* prepared, int splits, bool few_rows,
+           Workspace& workspace);
 
-  // The product as the tensor cores see it.
-  const Product& packed() const { return packed_; }
+  Priced plans(Limits limits, const Device& device, const Costs& costs = {}) const {
+    return gemm::plans(dense_, packed_, limits, device, costs);
+  }
 
   Status run(Limits limits, Queue& queue) const;
 
  private:
-  Status run(const Plan& plan, Queue& queue) const;
-  Status multiply(const Plan& plan, Queue& queue) const;
+  void plan_packing(bool is_prepared, bool few_rows, Workspace& workspace);
+  Status by_fma(const Plan& plan, Queue& queue) const;
+  Status on_tensor_cores(const Plan& plan, Queue& queue) const;
 
+  // Both write to the partial sums, if K is split.
   Product dense_ = {}, packed_ = {};
+  void* c_ = nullptr;
+  DType c_type_ = {};
+  int64_t band_rows_ = 0;  // Those whose partial sums fit at once, counting through the batch.
+
   std::vector<Packing> packings_;
-  std::optional<Packing> image_packing_;
+  std::optional<Packing> image_packing_, unpacked_b_;
 };
 
 }  // namespace jaxgpu::gemm

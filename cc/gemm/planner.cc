@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gemm/device/launches.h"
 #include "gemm/device/layout.h"
+#include "gemm/fma_cost.h"
 
 namespace jaxgpu::gemm {
 namespace {
@@ -17,15 +19,20 @@ constexpr int product_count(Mode mode) { return has_two_pieces(mode) ? 3 : 1; }
 // A row's bits must not depend on M, so neither may this.
 bool takes_fma(const Product& product, const Device& device) {
   const DType piece = piece_type(product.mode);
-  if (product.mode == Mode::kIeee || !device.instructions.has_mma(piece)) return true;
-  // FMA cannot split K, and does not round as the modes with one piece must.
-  if (!has_two_pieces(product.mode) || product.splits.count > 1) return false;
+  if (product.is_thin || product.mode == Mode::kIeee || !device.instructions.has_mma(piece)) {
+    return true;
+  }
+  if (!has_two_pieces(product.mode)) return false;
   const double by_mma =
       kMmaShare * device.rates.mma * 2 / size_of(piece) / product_count(product.mode);
   return kFmaShare * device.rates.fma > by_mma;
 }
 
-}  // namespace
+// 16-bit operands are exact in float32, so they too may leave the tensor cores.
+bool is_stencil(const Product& p) {
+  const bool is_exact = p.mode == Mode::kIeee || p.a.type != DType::kFloat32;
+  return p.gathers && p.a.k_major && is_exact && p.k() <= kStencilDepth && p.n() <= kStencilColumns;
+}
 
 std::vector<Schedule> wgmma_schedules(const Product& product, Limits limits, const Device& device) {
   const int planes = plane_count(product.mode);
@@ -71,21 +78,43 @@ double cycles(const Product& product, const Schedule& schedule, const Device& de
          (ceil_div(line_bytes, kBlockBytes) * stage + results);
 }
 
-Plan plan(const Product& product, Limits limits, const Device& device) {
-  if (takes_fma(product, device)) return {Method::kFma, {}};
-  Plan best = {Method::kMma, {0, limits.stages ? limits.stages : 3, 1}};
-  if (!device.instructions.has_async_copies()) best.schedule.stages = 1;
-  if (!device.instructions.has_wgmma()) return best;
+// A repair looks at one matrix in each block.
+Priced fma_plans(const Product& dense, bool is_a_repair, const Device& device, const Costs& costs) {
+  Priced priced;
+  for (int tiling = 0; tiling < kFmaTilingCount; ++tiling) {
+    if (kFmaTilings[tiling].matrices > 1 && (dense.gathers || is_a_repair)) continue;
+    priced.emplace_back(Plan{Method::kFma, {}, tiling},
+                        fma_cycles(dense, kFmaTilings[tiling], device, costs));
+  }
+  return priced;
+}
 
-  double least = INFINITY;
-  for (const Schedule& schedule : wgmma_schedules(product, limits, device)) {
-    const double cost = cycles(product, schedule, device);
-    if (cost < least) {
-      least = cost;
-      best = {Method::kWgmma, schedule};
+}  // namespace
+
+Priced plans(const Product& dense, const Product& packed, Limits limits, const Device& device,
+             const Costs& costs) {
+  if (is_stencil(dense)) return {{Plan{Method::kStencil, {}, 0}, NAN}};
+  if (takes_fma(dense, device)) return fma_plans(dense, false, device, costs);
+  const int tiling =
+      has_two_pieces(dense.mode) ? cheapest(fma_plans(dense, true, device, costs)).tiling : 0;
+
+  Priced priced;
+  if (device.instructions.has_wgmma()) {
+    for (const Schedule& schedule : wgmma_schedules(packed, limits, device)) {
+      priced.emplace_back(Plan{Method::kWgmma, schedule, tiling},
+                          cycles(packed, schedule, device, costs));
     }
   }
-  return best;
+  if (!priced.empty()) return priced;
+  const int stages = !device.instructions.has_async_copies() ? 1
+                     : limits.stages                         ? limits.stages
+                                                             : 3;
+  return {{Plan{Method::kMma, {0, stages, 1}, tiling}, NAN}};
+}
+
+Plan cheapest(const Priced& plans) {
+  const auto is_cheaper = [](const auto& a, const auto& b) { return a.second < b.second; };
+  return std::min_element(plans.begin(), plans.end(), is_cheaper)->first;
 }
 
 }  // namespace jaxgpu::gemm

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "gemm/costs.h"
+#include "gemm/device/fma_tiling.h"
 #include "gemm/device/tiling.h"
 #include "runtime/device.h"
 
@@ -14,21 +16,29 @@ namespace jaxgpu::gemm {
 struct Limits {
   bool portable = false;             // No instruction that an A100 lacks.
   int stages = 0;                    // kMinStages to kMaxStages, or 0 for the planner's choice.
-  std::optional<int> schedule = {};  // One of `wgmma_schedules`, in place of the cheapest.
+  std::optional<int> schedule = {};  // One of `plans`, in place of the cheapest.
 };
 
-enum class Method { kFma, kMma, kWgmma };
+enum class Method { kFma, kMma, kWgmma, kStencil };
 
 struct Plan {
   Method kernel;
-  Schedule schedule;  // The mma kernel reads only its stages.
+  Schedule schedule;  // The mma kernel reads only its stages, and the FMA kernel none of it.
+  int tiling;         // Of the FMA kernel, or of the repair: an index into kFmaTilings.
+
+  Tile tile() const {
+    const FmaTiling& fma = kFmaTilings[tiling];
+    return kernel == Method::kFma ? Tile{fma.rows, fma.columns} : kTiles[schedule.tile];
+  }
 };
 
-Plan plan(const Product& product, Limits limits, const Device& device);
+using Priced = std::vector<std::pair<Plan, double>>;
 
-// Every way that the wgmma kernel can run the product, and what each is expected to cost.
-std::vector<Schedule> wgmma_schedules(const Product& product, Limits limits, const Device& device);
-double cycles(const Product& product, const Schedule& schedule, const Device& device,
-              const Costs& costs = {});
+// Every way to run the product, with its estimated cycles. All take one kernel, and give the same
+// bits. The mma and stencil kernels have a single plan, whose cost is NaN.
+Priced plans(const Product& dense, const Product& packed, Limits limits, const Device& device,
+             const Costs& costs);
+
+Plan cheapest(const Priced& plans);
 
 }  // namespace jaxgpu::gemm

@@ -138,6 +138,7 @@ def _by_a_product(
 ) -> jax.Array | None:
     """One product gives a plane of terms for each tap and channel, and XLA shifts and adds them."""
     own = dataclasses.replace(config, transpose_b=True, float32_result=w.dtype.itemsize == 2)
+    own = gemm_spec.side_by_side(own, math.prod(d_y.shape[2:4]))  # An image keeps its bits.
     terms = product({"a": lax.collapse(w, 1, 4), "b": lax.collapse(d_y, 1, 4)}, ["c"], own)["c"]
     terms = terms.reshape(d_y.shape[0], *w.shape[1:4], *d_y.shape[1:4])
 

@@ -18,7 +18,7 @@ from jaxgpu._gemm.op import bilinear_jvp, mapped_into_batch, product, unprepared
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.conv import Sweep
 from jaxgpu.ffi.partition import Factors, Partitioning
-from jaxgpu.ffi.primitive import Avals, Axes, Kernel, Names, Op, named
+from jaxgpu.ffi.primitive import Axes, Kernel, Names, Op, named
 
 
 def _batch(
@@ -48,24 +48,15 @@ def _adapt(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays,
     return unprepared(operands) if "inputs" in cut or "outputs" in cut else operands, config
 
 
-def _run(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    spec.check_sizes(operands, config)
-    return spec.convolution(operands, config).run(operands)
-
-
-def _workspace_bytes(operands: Avals, config: spec.Config) -> int:
-    return spec.convolution(operands, config).workspace_bytes()
-
-
 convolution = Op(
     "conv",
     "convolution",
     shapes=spec.shapes,
     reference=reference.convolution,
     kernel=Kernel(
-        run=_run,
-        explain=lambda operands, config, device: spec.convolution(operands, config).explain(device),
-        workspace_bytes=_workspace_bytes,
+        run=lambda operands, results, config: spec.run(operands, config),
+        explain=lambda operands, config, device: spec.call(operands, config).explain(device),
+        workspace_bytes=lambda operands, config: spec.call(operands, config).workspace_bytes(),
     ),
     batch=_batch,
     partitioning=Partitioning(_factors, _adapt),

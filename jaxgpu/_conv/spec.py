@@ -11,15 +11,22 @@ edges, and a `Sweep` for each axis says where the filter goes. Both gradients ha
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxgpu import _precision
 from jaxgpu._checks import Implementation
-from jaxgpu.ffi.call import Shapes
-from jaxgpu.ffi.conv import MAX_REACH, Convolution, Sweep
+from jaxgpu.ffi.call import Arrays, Shapes
+from jaxgpu.ffi.conv import MAX_REACH, Convolution, FilterGradient, Sweep
 from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand
 from jaxgpu.ffi.primitive import Avals
+
+# Of a filter's gradient. With so few, FMA is done sooner than the cotangent is cut into pieces.
+_FEW_ROWS = 100
+_MULTIPROCESSORS = 132  # Splits size the workspace, so they cannot ask the GPU.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +56,54 @@ def convolution(operands: Avals, config: Config) -> Convolution:
     )
 
 
+def call(operands: Avals, config: Config) -> Convolution:
+    """What runs. A filter's gradient is taken from the layer's own arrays, where a kernel can."""
+    plain, (x, w) = convolution(operands, config), (operands[name].shape for name in "xw")
+    if not config.may_split or any(map(jax.export.is_symbolic_dim, x + w)) or 0 in x + w:
+        return plain
+    down, across = (
+        Sweep(outputs=n, stride=s.dilation, dilation=s.stride, before=s.before)
+        for s, n in zip(config.sweeps, plain.taps, strict=True)
+    )
+    fields: dict[str, Any] = {
+        "x_shape": (x[0], x[4], *x[2:4], x[1]),
+        "taps": tuple(sweep.outputs for sweep in config.sweeps),
+        "sweeps": (down, across),
+    }
+    own = FilterGradient(**vars(plain) | fields)
+    groups, *rows, outputs = plain.result.shape
+    if math.prod(rows) <= _FEW_ROWS and plain.w.mode in _precision.ACCURATE_MODES:
+        splits = max(min(2048 // (groups * math.ceil(outputs / 64)), plain.w.depth // 256), 1)
+        own = dataclasses.replace(
+            own, w=dataclasses.replace(own.w, precision="ieee"), splits=splits
+        )
+    elif own.w.by_fma or not own.suits_tma or own.w.piece.itemsize != 2:
+        return plain  # Tensor cores transpose only 16-bit values.
+    return own if math.prod(own.x_shape[1:4]) <= MAX_DIMENSION and x[1] <= MAX_REACH else plain
+
+
+def run(operands: Arrays, config: Config) -> Arrays:
+    check_sizes(operands, config)
+    own = call(operands, config)
+    if not isinstance(own, FilterGradient):
+        return own.run(operands)
+    # These undo the transpositions that made a convolution of it, so XLA is left with none.
+    lying = {"x": jnp.swapaxes(operands["x"], 1, 4), "w": jnp.moveaxis(operands["w"], 3, 1)}
+    return {"y": jnp.moveaxis(own.run(operands | lying)["y"], 3, 1)}
+
+
 def _splits(*sizes: int) -> int:
-    """About two tiles for each multiprocessor of a large GPU, if each is left a fair run of K."""
+    """So many that the waves of tiles are full, if that saves more than their partial sums cost."""
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return 1
     groups, m, n, k = sizes
-    tiles = groups * math.ceil(m / 128) * math.ceil(n / 128)
-    return max(min(256 // max(tiles, 1), k // 512), 1)
+    tiles = max(groups * math.ceil(m / 128) * math.ceil(n / 128), 1)
+
+    def stages(splits: int) -> float:
+        waves = math.ceil(tiles * splits / _MULTIPROCESSORS)
+        return waves * (k / splits / 64 + 3) + (splits > 1) * (3 + tiles * splits / 20)
+
+    return min(range(1, max(min(512 // tiles, k // 512), 1) + 1), key=stages)
 
 
 def shapes(operands: Avals, config: Config) -> Shapes:

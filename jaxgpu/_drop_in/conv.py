@@ -25,7 +25,8 @@ from jaxgpu.ffi.conv import Sweep
 
 ROLE = op.convolution.role
 
-_CUDNN_CHANNELS = 16  # It takes as long for fewer.
+# cuDNN takes as long for fewer channels: of a result, of a transposed one, and of an input.
+_CUDNN_CHANNELS, _CUDNN_TRANSPOSED_CHANNELS, _CUDNN_INPUTS = 16, 8, 4
 _MISPARTITIONS = release(jax.__version__) < (0, 12)
 
 
@@ -39,20 +40,23 @@ def work(x: Any, w: Any, like: Any, params: dict[str, Any]) -> Work:
     sweeps, spacing = _sweeps(like, params), math.prod(params["lhs_dilation"])
     terms = like.size * channels * math.prod(taps) / spacing
     is_forward = spacing == 1 and not _is_like_a_gradient(sweeps, taps)
-    if params["feature_group_count"] == params["batch_group_count"] == 1:
+    has_groups = params["feature_group_count"] * params["batch_group_count"] > 1
+    if not has_groups:
         few = channels if is_forward and x.dtype.itemsize == 2 else outputs
-        terms *= max(_CUDNN_CHANNELS / few, 1)
+        least = _CUDNN_CHANNELS if spacing == 1 else _CUDNN_TRANSPOSED_CHANNELS
+        terms *= max(least / few, _CUDNN_INPUTS / channels if is_forward else 1, 1)
 
     # A filter's gradient has that filter's taps as its outputs.
     window = min(math.prod(taps), math.prod(sweep.outputs for sweep in sweeps))
     is_dense = {spacing, *params["window_strides"], *params["rhs_dilation"]} == {1}
     is_transformable = is_dense and len(taps) < 3  # cuDNN has no Winograd or FFT in 3-D.
     product = Work(terms, x.size + w.size, like.size)
-    if window == 1:  # Then XLA may give it to cuBLAS.
+    if window == 1 and is_dense:  # Then XLA may give it to cuBLAS.
         return product
     return product._replace(
         cudnn_pass="convolution" if is_forward else "gradient",
         transformable_taps=window if is_transformable else 0,
+        is_strided=not is_dense and not has_groups,
     )
 
 

@@ -19,7 +19,7 @@ from jaxgpu._cards import Card
 from jaxgpu._conv import op as conv_op
 from jaxgpu._conv import spec as conv_spec
 from jaxgpu._gemm import spec as gemm_spec
-from jaxgpu.ffi.conv import Convolution
+from jaxgpu.ffi.conv import Convolution, FilterGradient
 from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand, Product
 from jaxgpu.ffi.primitive import Call
 from jaxgpu.ffi.sizes import ceil_div, round_up
@@ -39,6 +39,7 @@ _XLA_TENSOR_SHARE = 0.8
 _CUDNN_START = 8.0
 _CUDNN_FMA_SHARES = {"convolution": 0.62, "gradient": 0.48}
 _TRANSFORMED_TERMS, _TRANSFORM_PASSES = 3, 8
+_RELAYING_PASSES = 2.3  # With a stride, it first moves the channels in front of the pixels.
 
 # For each size of a tile of results, the share of the tensor cores' rate that Hopper's kernel gets.
 _TILE_SHARES = {(128, 128): 0.78, (128, 64): 0.6, (64, 64): 0.42}
@@ -53,9 +54,13 @@ _GATHERING = {16: 1.3, 8: 1.7, 4: 2.4, 2: 4.0}
 _SQUARE = 64  # The survey and the packing take squares of this side.
 _SURVEY_STEP = 0.72  # The time of each square that one block surveys in turn.
 _REPAIR_TILE = 0.5  # The time for a multiprocessor to find that a tile needs no repair.
-_FMA_SHARE, _FMA_TILE_START = 0.62, 7.0
+_FMA_SHARE, _FMA_START = 0.6, 8.0
+_FMA_MEMORY_SHARE = 0.7
+_FMA_TILE = 64  # The side of its usual tile. Smaller ones take as long for each row and column.
+_FMA_GATHERING = 32  # The terms that take as long as gathering a value.
+_FMA_DEPTH = 0.008  # The time of each k, in a sum that has the GPU to itself.
 
-_FREE = {"reshape", "broadcast_in_dim", "squeeze", "jit", "pad", "slice", "rev"}
+_FREE = {"reshape", "broadcast_in_dim", "squeeze", "jit", "pad", "slice", "rev", "imag", "neg"}
 
 
 class Work(NamedTuple):
@@ -66,6 +71,7 @@ class Work(NamedTuple):
     result_values: int
     cudnn_pass: Literal["convolution", "gradient"] | None = None
     transformable_taps: int = 0  # Those of a convolution without strides or dilations.
+    is_strided: bool = False  # And has no groups.
 
 
 def is_a_gain(ours: float, theirs: float) -> bool:
@@ -98,15 +104,19 @@ def of_xla(work: Work, dtype: np.dtype[Any], mode: str, card: Card, devices: int
     ways = [max(by_arithmetic(_CUDNN_FMA_SHARES[work.cudnn_pass] * card.fma_teraflops), by_memory)]
     if taps := work.transformable_taps:
         ways.append(by_fma * _TRANSFORMED_TERMS / taps + _TRANSFORM_PASSES * by_memory)
-    return _CUDNN_START + min(ways)
+    return _CUDNN_START + min(ways) + work.is_strided * _RELAYING_PASSES * by_memory
 
 
 def of_kernels(jaxpr: core.Jaxpr, card: Card, devices: int) -> float:
     """For the program that takes a product through the kernels, with its copies."""
+    plans = {equation: _plan(call) for equation in jaxpr.eqns if (call := Call.of(equation))}
+    undoes_transposes = any(isinstance(plan, FilterGradient) for plan in plans.values())
     total = 0.0
     for equation in jaxpr.eqns:
-        if call := Call.of(equation):
-            total += sum(_passes(call, card, devices))
+        if equation in plans:
+            total += sum(_passes(plans[equation], card, devices))
+        elif equation.primitive.name == "transpose" and undoes_transposes:
+            continue
         elif _moves_data(equation):
             result: Any = equation.outvars[0].aval
             # The parts of a strided gradient are added in one pass, which reads each only once.
@@ -129,16 +139,19 @@ def _pass(moved_bytes: float, card: Card) -> float:
     return _LAUNCH + moved_bytes / (1e6 * _MEMORY_SHARE * card.terabytes_per_second)
 
 
-def _passes(call: Call, card: Card, devices: int) -> Iterator[float]:
-    """The time of each kernel that a call launches."""
-    plan: Product | Convolution
+def _plan(call: Call) -> Product | Convolution:
     config: Any = call.config
     if call.op is conv_op.convolution:
-        plan = conv_spec.convolution(call.operands, config)
-        b, packed, slowdown = plan.w, [plan.w], _gathering(plan, card)
+        return conv_spec.call(call.operands, config)
+    return gemm_spec.product(call.operands, config)
+
+
+def _passes(plan: Product | Convolution, card: Card, devices: int) -> Iterator[float]:
+    """The time of each kernel that a call launches."""
+    if isinstance(plan, Convolution):
+        b, packed, slowdown, by_fma = plan.w, [plan.w], _gathering(plan, card), plan.w.by_fma
     else:
-        plan = gemm_spec.product(call.operands, config)
-        b, packed, slowdown = plan.b, [plan.a, plan.b], 1.0
+        b, packed, slowdown, by_fma = plan.b, [plan.a, plan.b], 1.0, plan.by_fma
     matrices, *rows, n = plan.result.shape
     sizes = [matrices, math.prod(rows), n, b.depth]
     if max(sizes) > MAX_DIMENSION:
@@ -148,10 +161,19 @@ def _passes(call: Call, card: Card, devices: int) -> Iterator[float]:
     matrices, m, n, k = sizes
     repair_tiles = matrices * ceil_div(m, 128) * ceil_div(n, 128)
 
-    if b.by_fma or (card.compute_capability < 80 and b.piece != np.float16):
-        rate = 1e6 * _FMA_SHARE * card.fma_teraflops / card.multiprocessors
-        waves = ceil_div(repair_tiles, card.multiprocessors)
-        yield _LAUNCH + waves * (_FMA_TILE_START + 2 * 128 * 128 * k / rate)
+    itemsize = plan.result.dtype.itemsize
+    result_bytes = matrices * m * n * itemsize
+    if plan.splits > 1:
+        yield _pass(plan.splits * result_bytes, card) + _LAUNCH
+
+    if by_fma or (card.compute_capability < 80 and b.piece != np.float16):
+        gathering = _FMA_GATHERING * isinstance(plan, Convolution)
+        rows, columns = (round_up(size, _FMA_TILE if size > 32 else 32) for size in (m, n))
+        terms = matrices * rows * (columns + gathering) * round_up(k, 16)
+        moved = matrices * (m * (not gathering) + n) * k * b.dtype.itemsize + result_bytes
+        by_memory = moved / (1e6 * _FMA_MEMORY_SHARE * card.terabytes_per_second)
+        by_arithmetic = 2e-6 * terms / (_FMA_SHARE * card.fma_teraflops)
+        yield _FMA_START + _FMA_DEPTH * k / plan.splits + math.hypot(by_memory, by_arithmetic)
         return
 
     yield from _packing([x for x in packed if x.packed_bytes()], card, devices)
@@ -161,8 +183,6 @@ def _passes(call: Call, card: Card, devices: int) -> Iterator[float]:
         yield _pass(image_bytes, card) + _LAUNCH if b.has_two_pieces else 0
 
     # The multiplication takes as long as its slowest wave of tiles, or its results' way to memory.
-    itemsize = plan.result.dtype.itemsize
-    result_bytes = matrices * m * n * itemsize
     store = _UNALIGNED_TILE_STORE if n * itemsize % 16 else _TILE_STORE
     shares = _TILE_SHARES if card.has_wgmma else {(128, 128): _MMA_SYNC_SHARE}
     stages = ceil_div(ceil_div(k, plan.splits) * b.piece.itemsize, _STAGE_BYTES)
@@ -186,8 +206,6 @@ def _passes(call: Call, card: Card, devices: int) -> Iterator[float]:
     )
     by_memory = _pass(read / devices + result_bytes, card)
     yield max(_LAUNCH + min(by_tiles(*tile) for tile in shares), by_memory)
-    if plan.splits > 1:
-        yield _pass(plan.splits * result_bytes, card) + _LAUNCH
     if b.has_two_pieces:
         yield _LAUNCH + repair_tiles * _REPAIR_TILE / card.multiprocessors
 
@@ -205,7 +223,7 @@ def _packing(operands: list[Operand], card: Card, devices: int) -> Iterator[floa
         own * (first.dtype.itemsize + first.piece.itemsize * (1 + first.has_two_pieces)), card
     )
     if first.has_two_pieces:
-        steps = ceil_div(first.depth, _SQUARE * first.survey_parts)
+        steps = ceil_div(first.depth, _SQUARE * first.survey_blocks)
         yield max(_pass(4 * own, card), _LAUNCH + steps * _SURVEY_STEP)
 
 

@@ -99,7 +99,7 @@ def _is_ours(name: str, rnn: Recurrence, features: int) -> bool:
     if any(jax.export.is_symbolic_dim(n) or n > MAX_DIMENSION for n in (*sizes, features)):
         return False
     if rnn.tf32x3:  # XLA has nothing as accurate on tensor cores, but it has the better FMA kernel.
-        return name != "projection" or not _product(name, rnn, features).a.by_fma
+        return name != "projection" or not _product(name, rnn, features).by_fma
     if name == "projection" or not rnn.tensor_cores:
         return False
     # Ours read 16-bit operands where they lie. XLA may first copy them, to pad them.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -51,8 +51,12 @@ class Convolution:
     @property
     def result(self) -> jax.ShapeDtypeStruct:
         groups = self.w.matrices if self.x_shape[0] == 1 else self.x_shape[0]
-        shape = groups, self.x_shape[1], *(sweep.outputs for sweep in self.sweeps), self.w.lines
+        shape = groups, *self.rows, self.w.lines
         return jax.ShapeDtypeStruct(shape, np.float32 if self.float32_result else self.w.dtype)
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.x_shape[1], *(sweep.outputs for sweep in self.sweeps)
 
     def workspace_bytes(self) -> int:
         """The packed images and filter, their surveys, and the partial sums if K is split."""
@@ -89,9 +93,13 @@ class Convolution:
         if not self.w.has_two_pieces:
             return [groups * plane]
         survey = 4 * images * min(max(ceil_div(values, 4096), 1), 1024)
-        return [groups * (2 * plane + round_up(4 * images, ALIGNMENT)), groups * survey]
+        return [groups * (2 * plane + self.w.scale_bytes(images)), groups * survey]
 
     def run(self, operands: Arrays) -> Arrays:
+        results, scratch = {"y": self.result}, self.workspace_bytes()
+        return custom_call(CONV2D, operands, results, self.attributes(), scratch)
+
+    def attributes(self) -> dict[str, Any]:
         attributes = {
             "mode": self.w.mode,
             "float32_result": self.float32_result,
@@ -100,12 +108,45 @@ class Convolution:
         } | schedules.attributes("gemm", self.plans)
         for axis, sweep in zip("hw", self.sweeps, strict=True):
             attributes |= {f"{name}_{axis}": np.int64(n) for name, n in sweep._asdict().items()}
-        return custom_call(CONV2D, operands, {"y": self.result}, attributes, self.workspace_bytes())
+        return attributes
 
     def explain(self, device: Device) -> str:
         plan = explain_plan(self.w.mode, self.plans(device))
         return f"{plan}, gathering by TMA" if self.suits_tma and "wgmma" in plan else plan
 
     def plans(self, device: Device) -> schedules.Priced[GemmPlan]:
-        options = {"portable": self.portable, "gathers": not self.suits_tma}
+        options = {
+            "portable": self.portable,
+            "gathers": self.w.by_fma or not self.suits_tma,
+            "a_k_major": not isinstance(self, FilterGradient),
+        }
         return plans(device, self.w, self.result, self.splits, stages=None, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class FilterGradient(Convolution):
+    """One call: the patches of x, transposed, times the cotangent of y. Both are read as they lie.
+
+    The field `w` is the cotangent, [groups, N * OH * OW, O]. The result is [groups, KH, KW, C, O].
+    """
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return *self.taps, self.x_shape[4]
+
+    @property
+    def channels(self) -> Operand:
+        """x as it is surveyed and packed: each channel is a line."""
+        groups, *pixels, channels = self.x_shape
+        return dataclasses.replace(self.w, matrices=groups, lines=channels, depth=math.prod(pixels))
+
+    def image_parts(self) -> list[int]:
+        if self.w.by_fma or self.w.dtype != np.float32:
+            return []
+        x, pieces = self.channels, 1 + self.w.has_two_pieces
+        packed = pieces * x.lines * x.depth * x.piece.itemsize + x.scale_bytes(x.lines)
+        return [x.matrices * packed, 4 * x.matrices * x.lines * x.survey_parts * (pieces - 1)]
+
+    def attributes(self) -> dict[str, Any]:
+        taps = {f"taps_{axis}": np.int64(n) for axis, n in zip("hw", self.taps, strict=True)}
+        return super().attributes() | taps | {"of_filter": True}

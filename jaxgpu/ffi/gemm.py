@@ -31,6 +31,9 @@ _TWO_PIECE_MODES = ("highest", "fp16x3", "tf32x3")
 _PIECES = {"highest": "float16", "fp16x3": "float16", "fp16": "float16", "bf16": "bfloat16"}
 _OWN_MODES = {"float16": "fp16", "bfloat16": "bf16"}
 _SEAL_BYTES = 16
+_FEW_ROWS = 32
+_THIN_SPLIT_DEPTH = 512
+_THIN_PARTIAL_BYTES = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +90,10 @@ class Operand:
         if self.by_fma or (readable and self.dtype == piece and not split):
             return 0
         plane = self.lines * self._packed_depth * piece.itemsize
-        return 2 * plane + round_up(4 * self.lines, ALIGNMENT) if split else plane
+        return (2 if split else 1) * plane + self.scale_bytes(self.lines)
+
+    def scale_bytes(self, scales: int) -> int:
+        return round_up(4 * scales, ALIGNMENT) if self.has_two_pieces else 0
 
     def prepared_bytes(self) -> int:
         """Of one matrix."""
@@ -96,8 +102,12 @@ class Operand:
 
     @property
     def survey_parts(self) -> int:
-        """How many blocks share the survey of a line."""
+        """How many words the survey of a line has room for."""
         return min(ceil_div(self.depth, 256), 32)
+
+    @property
+    def survey_blocks(self) -> int:
+        return min(self.depth // 256, 512) if self.depth > 16384 else self.survey_parts
 
     def survey_bytes(self) -> int:
         if self.by_fma or not self.has_two_pieces:
@@ -128,16 +138,52 @@ class Product:
         return jax.ShapeDtypeStruct((batch, self.a.lines, self.b.lines), dtype)
 
     @property
+    def is_thin(self) -> bool:
+        """Whether FMA takes it. This sets the order of the sums, so it may ask only for N and K.
+
+        Cutting an operand into pieces moves it four times, and FMA does about a hundred columns in
+        that time. In the other modes, tensor cores lose only if their tiles are nearly empty.
+        """
+        n, k = self.split_columns, self.a.depth
+        if self.a.has_two_pieces or self.a.mode == "ieee":
+            return n <= 64 or (n <= 128 and not 128 < k < 2**14)
+        return n <= 16 and not 64 < k < 2**18
+
+    @property
+    def by_fma(self) -> bool:
+        """On every GPU."""
+        return self.is_thin or self.a.by_fma
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Then b is converted as it is read, with the same bits, and needs no packed copy."""
+        is_few = not jax.export.is_symbolic_dim(self.a.lines) and self.a.lines <= _FEW_ROWS
+        would_pack = not self.by_fma and not self.is_prepared and self.b.packed_bytes() > 0
+        return is_few and would_pack and self.b.dtype == np.float32
+
+    @property
     def splits(self) -> int:
-        wanted = self.a.depth // (8 * max(self.split_columns, 128))
-        return 1 if self.a.by_fma else min(max(wanted, 1), 64)
+        """They must not depend on M, so their sums are kept small beside a."""
+        depth = self.a.depth
+        if self.is_thin:
+            return 1 if depth < 2048 else ceil_div(depth, _THIN_SPLIT_DEPTH)
+        least = 4096 if self.a.mode == "ieee" else 1024
+        most = 256 if self.split_columns >= 128 else 64  # Narrow ones often lie side by side.
+        return min(max(depth // max(8 * self.split_columns, least), 1), most)
 
     def workspace_bytes(self) -> int:
         """The packed operands, their surveys, and the partial sums if K is split."""
-        if self.result.size == 0 or self.a.by_fma:
+        if self.result.size == 0:
             return 0
-        parts = self.a.packing_parts() + ([] if self.is_prepared else self.b.packing_parts())
-        return carve(*parts, partial_sums_bytes(self.result.size, self.a.depth, self.splits))
+        partial_sums = partial_sums_bytes(self.result.size, self.a.depth, self.splits)
+        if self.is_thin:
+            band = partial_sums_bytes(128 * self.b.lines, self.a.depth, self.splits)
+            least: int = jax.core.min_dim(partial_sums, max(band, _THIN_PARTIAL_BYTES))
+            return least
+        of_b = [] if self.is_prepared else self.b.packing_parts()
+        if self.has_few_rows:
+            of_b[0] = self.b.matrices * self.b.scale_bytes(self.b.lines)
+        return carve(*self.a.packing_parts(), *of_b, partial_sums)
 
     def run(self, operands: Arrays) -> Arrays:
         attributes = {
@@ -146,18 +192,23 @@ class Product:
             "transpose_b": self.b.k_major,
             "float32_result": self.float32_result,
             "split_columns": np.int64(self.split_columns),
+            "splits": np.int64(self.splits),
+            "thin": self.is_thin,
+            "few_rows": self.has_few_rows,
             "stages": np.int64(self.stages or 0),
             "portable": self.portable,
         } | schedules.attributes("gemm", self.plans)
         return custom_call(MATMUL, operands, {"c": self.result}, attributes, self.workspace_bytes())
 
     def explain(self, device: Device) -> str:
-        return explain_plan(self.a.mode, self.plans(device))
+        plans = self.plans(device)
+        if self.has_few_rows and schedules.cheapest(plans).kernel != "fma":
+            return f"{self.a.mode} on the mma.sync kernel for few rows"
+        return explain_plan(self.a.mode, plans) + ", since it is thin" * self.is_thin
 
     def plans(self, device: Device) -> schedules.Priced[GemmPlan]:
-        return plans(
-            device, self.b, self.result, self.splits, portable=self.portable, stages=self.stages
-        )
+        options = {"portable": self.portable, "thin": self.is_thin}
+        return plans(device, self.b, self.result, self.splits, stages=self.stages, **options)
 
 
 def partial_sums_bytes(results: int, depth: int, splits: int) -> int:
@@ -175,6 +226,8 @@ def plans(
     portable: bool,
     stages: int | None = None,
     gathers: bool = False,
+    thin: bool = False,
+    a_k_major: bool = True,
 ) -> schedules.Priced[GemmPlan]:
     priced: schedules.Priced[GemmPlan] = loader.extension().gemm_plans(
         device,
@@ -188,14 +241,21 @@ def plans(
         stages=stages or 0,
         portable=portable,
         gathers=gathers,
+        thin=thin,
+        itemsize=b.dtype.itemsize,
+        a_k_major=a_k_major,
     )
     return priced
 
 
 def explain_plan(mode: str, priced: schedules.Priced[GemmPlan]) -> str:
     plan = schedules.cheapest(priced)
-    if plan.kernel != "wgmma":
-        return f"{mode} on the {'FMA' if plan.kernel == 'fma' else 'mma.sync'} kernel"
+    if plan.kernel == "mma":
+        return f"{mode} on the mma.sync kernel"
+    if plan.kernel == "stencil":
+        return f"{mode} on the FMA kernel for stencils"
+    if plan.kernel == "fma":
+        return f"{mode} on the FMA kernel, {plan.rows}x{plan.columns} tiles"
     return (
         f"{mode} on the wgmma kernel, {plan.rows}x{plan.columns} tiles in clusters of "
         f"{plan.cluster}, {plan.stages} stages"

@@ -82,12 +82,12 @@ class FitCostsTest(harness.TestCase):
         self.assertEmpty({name.split("_")[0] for name in moved} - {"stepwise", "tiny"})
 
     def test_write_changes_only_numbers(self):
-        self.make_up_times("gemm", draw("gemm", 20), wgmma_column=0.7)
+        self.make_up_times("gemm", draw("gemm", 40), wgmma_column=0.7)
         header = self.folder / "gemm" / "costs.h"
         before = header.read_text()
         self.fit()
         self.assertEqual(header.read_text(), before)
-        self.assertIn("on 5 of 20 problems, held out", self.output.getvalue())
+        self.assertIn("on 10 of 40 problems, held out", self.output.getvalue())
         self.assertRegex(self.output.getvalue(), r"wgmma plans \| [1-9][\d.]+% \| 0\.\d% \|")
         self.assertRegex(self.output.getvalue(), r"regret, worst \| 1\.\d+ \| 1\.000 \|")
 

@@ -55,6 +55,30 @@ class AccuracyTest(conv_problem.TestCase):
         # Some have only a few values in a gradient, and so no average to take.
         self.check(random_problem(seed, KINDS[seed // 3]), slack=2)
 
+    @parameterized.product(dtype=("float32", "bfloat16"), channels=((1, 1), (3, 2), (5, 4)))
+    def test_stencils(self, dtype, channels):
+        problem = Problem((3, 40, 37, channels[0]), (3, 3, *channels), (1, 2), dtype=dtype)
+        self.check(problem, slack=2)
+
+    @parameterized.parameters(range(16))
+    def test_a_filters_gradient_from_arrays_as_they_lie(self, seed):
+        kind = [("highest", "float32"), (None, "float16"), ("bf16", "float32"), ("ieee", "float32")]
+        problem, channels = random_problem(100 + seed, kind[seed % 4]), (64, 128, 192, 5)[seed // 4]
+        x, w = (seed + 1, *problem.x[1:3], channels), (*problem.w[:2], channels, problem.w[3])
+        self.check(problem.but(x=x, w=w), slack=2)
+
+    @parameterized.product(mode=("highest", "fp16x3"), channels=(3, 64))
+    def test_inf_and_huge_values_in_a_filters_gradient(self, mode, channels):
+        if not self.uses_kernels:
+            self.skipTest("XLA may multiply the padding, or transform whole tiles of an image")
+        problem = Problem((5, 19, 19, channels), (3, 3, channels, 24), (2, 2), NONE, precision=mode)
+        x, w, d_y = problem.data()
+        x[0, 0, 0, 1], x[4, 18, 18, 2] = np.inf, np.nan
+        if mode == "highest":
+            x[2, 0, 0, 0], d_y[2, 0, 0] = 2.0**45, 0
+        _, (_, d_w) = problem.train(x, w, d_y, implementation=self.implementation)
+        np.testing.assert_allclose(d_w, problem.expected(x, w, d_y)[1][1], atol=1e-4)
+
     @parameterized.parameters("highest", "ieee", "bf16")
     def test_a_long_sum_for_the_filter(self, mode):
         self.check(Problem((16, 40, 40, 8), (3, 3, 8, 8), precision=mode), slack=2)

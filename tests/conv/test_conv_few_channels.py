@@ -29,6 +29,13 @@ class AccuracyTest(conv_problem.TestCase):
         own = functools.partial(gradient, problem, implementation=self.implementation)
         return jax.jit(own)(w, d_y)
 
+    def test_an_image_keeps_its_bits_in_any_batch(self):
+        if not self.uses_kernels:
+            self.skipTest("only the kernels promise it")
+        _, w, d_y = STEM.data()
+        alone = self.gradient(STEM.but(x=(1, *STEM.x[1:])), w, d_y[:1])
+        self.assert_same_bits(self.gradient(STEM, w, d_y)[:1], alone)
+
     @parameterized.parameters(range(24))
     def test_random_geometry(self, seed):
         """An inf in d_y must also reach just the pixels that it does in the oracle."""

@@ -23,7 +23,7 @@ class FaultTest(matmul_problem.TestCase):
     def test_inf_stays_inf(self, mode, k):
         self.assert_equal(self.matmul(*padded([[np.inf], [3]], [[1]], k), mode), [[np.inf], [3]])
 
-    @parameterized.product(mode=ACCURATE, n=(20, 300))  # Few results to redo in a tile, and many.
+    @parameterized.product(mode=ACCURATE, n=(20, 140, 300))  # Thin; few to redo in a tile; many.
     def test_inf_and_nan_propagate_as_in_ieee(self, mode, n):
         a, b = normal((140, 96), (96, n))
         clean = np.asarray(self.matmul(a, b, mode))
@@ -62,7 +62,7 @@ class FaultTest(matmul_problem.TestCase):
     @parameterized.parameters("highest", "tf32x3", "fp16x3")
     def test_long_sums_do_not_stay_in_the_tensor_core(self, mode):
         rng = np.random.default_rng(0)
-        a, b = rng.random((32, 65536), np.float32), rng.random((65536, 32), np.float32)
+        a, b = rng.random((32, 65536), np.float32), rng.random((65536, 72), np.float32)
         self.skip_if_by_fma(a, b, mode)
         error, fma_error = (
             harness.relative_error(self.matmul(a, b, m), exact(a, b)) for m in (mode, "ieee")

@@ -66,12 +66,19 @@ class ProgramTest(harness.TestCase):
             p = jaxgpu.prepare(b, cache=jaxgpu.prepare(b, precision=mode))
             return train(a, b, d_c, precision=mode), jaxgpu.matmul(a, p)
 
-        for m, n, k in (1, 1, 1), (16, 24, 64), (49, 7, 1025), (5, 130, 4500), (9, 9, 0):
+        for m, n, k in (
+            (1, 1, 1),
+            (16, 24, 64),
+            (49, 7, 1025),
+            (5, 130, 4500),
+            (40, 70, 17000),
+            (9, 9, 0),
+        ):
             harness.dry_run(everything, *normal((2, m, k), (2, k, n), (2, m, n), dtype=dtype))
 
     @parameterized.parameters(("highest", 131), ("tf32x3", 3000), ("bf16", 77))
     def test_one_byte_less_is_refused(self, mode, k):
-        a, b = normal((5, k), (k, 3))
+        a, b = normal((5, k), (k, 130))
         needed = jaxgpu.workspace_bytes(functools.partial(jaxgpu.matmul, precision=mode), a, b)
         jax.clear_caches()  # The patch changes a lowering, which JAX remembers.
         self.addCleanup(jax.clear_caches)
@@ -135,7 +142,7 @@ class PlannerTest(harness.TestCase):
         for m in 1, 4096:  # The choice decides a row's bits.
             taken = {mode for mode in MODES if self.plan(device, mode=mode, m=m).kernel == "mma"}
             self.assertEqual(taken, modes)
-        self.assertEqual(self.plan(device, splits=4).kernel, "mma")
+        self.assertEqual(self.plan(device, splits=4).kernel, self.plan(device).kernel)
 
     def test_limits_are_obeyed(self):
         self.assertEqual(self.plan(portable=True).kernel, "mma")

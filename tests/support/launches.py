@@ -98,13 +98,24 @@ def products():
         options = {"precision": mode, "implementation": "cuda"}
         for k, numbers in itertools.product((128, 4096), ("mk,kn", "km,nk")):
             fn = functools.partial(jaxgpu.einsum, numbers, **options)
-            shapes = (512, k), (k, 128)
+            shapes = (512, k), (k, 136)
             yield (
                 training(fn),
                 *(like(dtype, *s[:: 1 if numbers[0] == "m" else -1]) for s in shapes),
             )
-        yield functools.partial(jaxgpu.matmul, **options), like(dtype, 512, 99), like(dtype, 99, 99)
-        for channels, outputs in (8, 64), (64, 64), (136, 7):
+        yield (
+            functools.partial(jaxgpu.matmul, **options),
+            like(dtype, 512, 99),
+            like(dtype, 99, 199),
+        )
+        for m, n, k in (9, 2048, 1024), (32, 136, 200), (512, 4, 16), (1024, 2048, 1024):
+            for numbers in "mk,kn", "km,nk":
+                shapes = [s[:: 1 if numbers[0] == "m" else -1] for s in ((m, k), (k, n))]
+                fn = functools.partial(jaxgpu.einsum, numbers, **options)
+                yield fn, *(like(dtype, *shape) for shape in shapes)
+        fn = training(functools.partial(jaxgpu.conv2d, **options))
+        yield fn, like(dtype, 2, 16, 16, 64), like(dtype, 3, 3, 64, 64)
+        for channels, outputs in (8, 64), (64, 64), (136, 7), (1, 1), (3, 3):
             fn = functools.partial(jaxgpu.conv2d, **options)
             yield fn, like(dtype, 2, 16, 16, channels), like(dtype, 3, 3, channels, outputs)
     cache = jax.eval_shape(lambda: jaxgpu.Prepared.empty((64, 64), "float32"))

@@ -53,7 +53,8 @@ def train(a, b, d_c, **options):
 
 def takes_fma(fn, *args):
     """Whether this card leaves `fn`'s product to FMA, which computes every mode as "ieee"."""
-    return not harness.ON_HOPPER and "on the FMA kernel" in jaxgpu.explain(fn, *args)[0]
+    line = jaxgpu.explain(fn, *args)[0]
+    return not harness.ON_HOPPER and "on the FMA kernel" in line and "thin" not in line
 
 
 class TestCase(harness.TestCase):

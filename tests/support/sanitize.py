@@ -107,6 +107,12 @@ def run_products(mode, dtype, implementation, m, n, k):
     assert all(np.isfinite(harness.wide(x)).all() for x in results), (mode, dtype, m, n, k)
 
 
+def run_vast_lines(m):
+    a, b = (x * 2.0 ** rng.integers(-60, 0, x.shape) for x in normal((m, 1501), (1501, 1403)))
+    c = jaxgpu.matmul(np.float32(a), np.float32(b))
+    assert harness.relative_error(c, a @ b) < 1e-6, m
+
+
 def run_convolution(problem, implementation):
     x, w, d_y = map(jnp.asarray, problem.data())
     if problem.dtype == "float32":  # Results to repair.
@@ -129,7 +135,10 @@ def convolution_jobs():
         problem = conv_problem.Problem(*shapes, (2, 1), precision=mode, dtype=dtype)
         jobs.append(functools.partial(run_convolution, problem, implementation))
     several_tiles_a_block = conv_problem.Problem((40, 24, 24, 8), (3, 3, 8, 8), dtype="float16")
-    return [*jobs, functools.partial(run_convolution, several_tiles_a_block, "cuda")]
+    stencil = conv_problem.Problem((2, 31, 33, 2), (3, 3, 2, 3))
+    return jobs + [
+        functools.partial(run_convolution, p, "cuda") for p in (several_tiles_a_block, stencil)
+    ]
 
 
 def run_tokens(dtype, parameter_dtype, batch, width):
@@ -181,6 +190,9 @@ def main():
     for mode, dtype in ("highest", "float32"), (None, "bfloat16"):  # Large tiles, several a block.
         jobs.append(functools.partial(run_products, mode, dtype, "cuda", 2000, 2800, 64))
     jobs.append(functools.partial(run_products, "ieee", "float32", "cuda", 131, 77, 45))
+    for sizes in (3, 2, 40000), (900, 1, 77), (17, 131, 1101), (7, 136, 17000):  # Thin; few rows.
+        jobs.append(functools.partial(run_products, "highest", "float32", "cuda", *sizes))
+    jobs += [functools.partial(run_vast_lines, m) for m in (40, 900)]
     jobs += convolution_jobs() + token_jobs() + loop_jobs()
 
     first, stride = options.part

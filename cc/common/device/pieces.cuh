@@ -61,6 +61,15 @@ class ExponentRange {
   }
 
   __device__ void include(ExponentRange other) { word_ = __vmaxu2(word_, other.word_); }
+  __device__ ExponentRange of_lane(int mask) const {
+    return bit_cast<ExponentRange>(__shfl_xor_sync(~0u, word_, mask));
+  }
+  // The two ranges in memory, taken together, then include this one.
+  __device__ void include_atomically_in(ExponentRange& first, ExponentRange& second) const {
+    atomicMax(&first.word_, word_ & 0xffff);
+    atomicMax(&second.word_, word_ & 0xffff0000);
+  }
+
   __device__ bool empty() const { return word_ == 0; }
   __device__ int greatest() const { return word_ & 0xff; }
   __device__ int least() const { return 0xff - (word_ >> 16); }
@@ -79,7 +88,9 @@ class LineScale {
     const int root = scaled ? (max(range.greatest(), 1) - kBias - 13) >> 1 : 0;
     const bool wide = range.least() == 0 || range.least() - kBias - 2 * root < -14;
     const bool huge = range.greatest() >= kBias + 48;
+    const bool vast = range.greatest() - range.least() > 40 && range.greatest() < kBias + 23;
     word_ = (root + kBias) << 23 | (scaled && wide ? kWide : 0) | (huge ? kHuge : 0) |
+            (vast ? kVast : 0) | (range.greatest() == 0xff ? kInfinite : 0) |
             (range.empty() ? kZero : 0);
   }
 
@@ -90,14 +101,20 @@ class LineScale {
 
   // Some value falls among float16's subnormals, and so is off by up to 2^-36 after scaling.
   __device__ bool wide() const { return word_ & kWide; }
-  // There is an inf or a NaN, or a value so large that a piece or a partial sum may overflow.
+  // Its values span more than 2^40. They are under 2^23, so a sum stays finite even if they and
+  // those of another such line are each multiplied by 2^24.
+  __device__ bool vast() const { return word_ & kVast; }
+  // There is an inf or a NaN.
+  __device__ bool infinite() const { return word_ & kInfinite; }
+  // The same, or there is a value so large that a piece or a partial sum may overflow.
   __device__ bool huge() const { return word_ & kHuge; }
   // Every value is zero, so a finite result is exact.
   __device__ bool zero() const { return word_ & kZero; }
 
  private:
   static constexpr int kBias = 127;
-  static constexpr uint32_t kExponent = 0xffu << 23, kWide = 1, kHuge = 2, kZero = 4;
+  static constexpr uint32_t kExponent = 0xffu << 23, kWide = 1, kHuge = 2, kZero = 4, kVast = 8,
+                            kInfinite = 16;
   uint32_t word_;
 };
 

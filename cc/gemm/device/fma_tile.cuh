@@ -1,169 +1,112 @@
-// A 128 x 128 tile of C by float32 FMA, from dense operands of either layout, or from images.
-// Each result is one chain of FMAs in the order of k, padded with zeros to a multiple of kStep.
+// A tile of C by float32 FMA, from dense operands of either layout, or from images. Each result of
+// a split is one chain of FMAs in the order of k.
 #pragma once
 
-#include "common/device/packed.cuh"
-#include "gemm/device/launches.h"
+#include "gemm/device/fma_panel.cuh"
 
 namespace jaxgpu::gemm {
 
-class FmaTile {
- public:
-  static constexpr int kSide = kFmaSide, kStep = 16;
-  static constexpr int kOwn = 8;  // A thread has 8 x 8 results.
+// Zeros that pad a chain would turn a sum of -0 into +0, so every chain ends with one.
+__device__ __forceinline__ float end_chain(float sum) { return __fadd_rn(sum, 0.f); }
 
-  using Panel = float[kStep][kSide + 4];
-  struct alignas(16) Shared {
-    Panel a[2], b[2];
-    Patches::Place origins[kSide];
+template <int kTiling, class Reading_, Source kA, Source kB>
+class FmaTile {
+  static constexpr FmaTiling tiling() { return kFmaTilings[kTiling]; }
+
+ public:
+  using Reading = Reading_;
+  static constexpr int kRows = tiling().rows, kColumns = tiling().columns;
+  static constexpr int kOwnRows = tiling().own_rows, kOwnColumns = tiling().own_columns;
+  static constexpr int kThreads = tiling().threads, kBlocks = tiling().blocks();
+  static constexpr int kStep = tiling().step, kWorkers = tiling().workers();
+  static constexpr int kMatrices = tiling().matrices;
+  static constexpr bool kGathers = kA == Source::kGathered;
+  static constexpr int kRowRun = tiling().row_run(), kColumnRun = tiling().column_run();
+
+  using Sums = float[kOwnRows][kOwnColumns];
+  using APanel = FmaPanel<kTiling, kRows, kRowRun, Reading, kA>;
+  using BPanel = FmaPanel<kTiling, kColumns, kColumnRun, Reading, kB>;
+  struct Shared {
+    typename APanel::Shared a;
+    typename BPanel::Shared b;
   };
 
-  __device__ explicit FmaTile(const Product& product) : p_(product) {
-    const uint32_t across = ceil_div(p_.n(), kSide), down = ceil_div(p_.m(), kSide);
-    c_matrix_ = blockIdx.x / across / down;
-    batch = c_matrix_ / p_.splits.count;
-    first_row = blockIdx.x / across % down * kSide;
-    first_column = blockIdx.x % across * kSide;
+  __device__ FmaTile(const Product& product, const FmaOrder& order)
+      : first(order[blockIdx.x]), own(order.moved(first, matrix())), p_(product), order_(order) {}
+
+  // Within the tile.
+  __device__ static int own_row(int i) {
+    return threadIdx.x / kAcross % kDown * kRowRun + i % kRowRun + i / kRowRun * kDown * kRowRun;
+  }
+  __device__ static int own_column(int j) {
+    return threadIdx.x % kAcross * kColumnRun + j % kColumnRun +
+           j / kColumnRun * kAcross * kColumnRun;
   }
 
-  // Within the tile. They come in two runs of four, so that shared memory is read 16 bytes at once.
-  __device__ static int own_row(int i) { return threadIdx.x / 16 * 4 + i % 4 + i / 4 * 64; }
-  __device__ static int own_column(int j) { return threadIdx.x % 16 * 4 + j % 4 + j / 4 * 64; }
-
+  __device__ bool has_results() const {
+    return works() && (kMatrices == 1 || matrix() < order_.matrices_from(p_, first));
+  }
   __device__ bool has(int row, int column) const {
-    return first_row + row < p_.m() && first_column + column < p_.n();
+    return own.row + row < p_.m() && own.column + column < p_.n();
   }
   __device__ int64_t offset(int row, int column) const {
-    return (int64_t{c_matrix_} * p_.m() + first_row + row) * p_.n() + first_column + column;
+    return (int64_t{own.c_matrix(p_)} * p_.m() + own.row + row) * p_.n() + own.column + column;
   }
 
   // Collective.
-  template <class T, bool kGathers>
-  __device__ void multiply(Shared& shared, float (&sums)[kOwn][kOwn]) const {
-    const int first_k = c_matrix_ % p_.splits.count * p_.splits.depth;
-    const int depth = min(p_.splits.depth, p_.k() - first_k);
-    auto a = [&] {
-      if constexpr (kGathers) {
-        return PatchLoader<T>(p_, batch, first_row, first_k, shared.origins);
-      } else {
-        return Loader<T>(p_.a, batch, first_row, first_k);
-      }
-    }();
-    Loader<T> b(p_.b, batch, first_column, first_k);
+  __device__ void multiply(Shared& shared, Sums& sums) const {
+    APanel a(p_, p_.a, first, first.row, order_, shared.a);
+    BPanel b(p_, p_.b, first, first.column, order_, shared.b);
     a.fetch();
     b.fetch();
     // Two buffers are enough: nobody passes step s + 1's barrier before all have read step s.
-    for (int k = 0, buffer = 0; k < depth; k += kStep, buffer ^= 1) {
-      a.store(shared.a[buffer]);
-      b.store(shared.b[buffer]);
+    for (int left = first.depth(p_), buffer = 0; left > 0; left -= kStep, buffer ^= 1) {
+      a.store(buffer);
+      b.store(buffer);
       __syncthreads();
-      a.fetch();
-      b.fetch();
+      if (left > kStep) {
+        a.fetch();
+        b.fetch();
+      }
+      if (works()) add_step(a, b, buffer, sums);
+    }
 #pragma unroll
-      for (int step = 0; step < kStep; ++step) {
-        Packed<float, 4> rows[2], columns[2];
+    for (int e = 0; e < kOwnRows * kOwnColumns; ++e) {
+      float& sum = sums[e / kOwnColumns][e % kOwnColumns];
+      sum = end_chain(sum);
+    }
+  }
+
+  const Corner first, own;  // Of the block's first matrix, and of this thread's.
+
+ private:
+  static constexpr int kDown = kRows / kOwnRows, kAcross = kColumns / kOwnColumns;
+
+  __device__ static bool works() { return kWorkers == kThreads || threadIdx.x < kWorkers; }
+  __device__ static int matrix() { return kMatrices == 1 ? 0 : threadIdx.x / (kDown * kAcross); }
+
+  __device__ static void add_step(const APanel& a, const BPanel& b, int buffer, Sums& sums) {
+#pragma unroll(kOwnRows* kOwnColumns > 4 ? 16 : 64)
+    for (int k = 0; k < kStep; ++k) {
+      Packed<float, kRowRun> rows[kOwnRows / kRowRun];
+      Packed<float, kColumnRun> columns[kOwnColumns / kColumnRun];
 #pragma unroll
-        for (int run = 0; run < 2; ++run) {
-          rows[run] = Packed<float, 4>::load(&shared.a[buffer][step][own_row(4 * run)]);
-          columns[run] = Packed<float, 4>::load(&shared.b[buffer][step][own_column(4 * run)]);
-        }
+      for (int i = 0; i < kOwnRows; i += kRowRun)
+        rows[i / kRowRun] = a.read(buffer, k, matrix(), own_row(i));
 #pragma unroll
-        for (int e = 0; e < kOwn * kOwn; ++e) {
-          const int i = e / kOwn, j = e % kOwn;
-          sums[i][j] = fmaf(rows[i / 4][i % 4], columns[j / 4][j % 4], sums[i][j]);
-        }
+      for (int j = 0; j < kOwnColumns; j += kColumnRun)
+        columns[j / kColumnRun] = b.read(buffer, k, matrix(), own_column(j));
+#pragma unroll
+      for (int e = 0; e < kOwnRows * kOwnColumns; ++e) {
+        const int i = e / kOwnColumns, j = e % kOwnColumns;
+        sums[i][j] = fmaf(rows[i / kRowRun][i % kRowRun], columns[j / kColumnRun][j % kColumnRun],
+                          sums[i][j]);
       }
     }
   }
 
-  int batch, first_row, first_column;
-
- private:
-  static constexpr int kLineStep = kThreads / kStep, kLoads = kSide / kLineStep;
-
-  // Carries one operand from global memory to a panel, a step at a time, by way of registers.
-  template <class T>
-  class Loader {
-   public:
-    // A thread takes one k of every 16th line. Its neighbours take what is next in memory.
-    __device__ Loader(const Operand& operand, int batch, int first_line, int first_k)
-        : operand_(operand) {
-      const int near = threadIdx.x % 16, far = threadIdx.x / 16;
-      const int line = operand.k_major ? far : near, k = operand.k_major ? near : far;
-      place_ = k * (kSide + 4) + line;
-      lines_left_ = operand.lines - first_line - line;
-      depth_left_ = operand.depth - first_k - k;
-      source_ =
-          operand.matrix(batch) + (first_line + line) * line_stride() + (first_k + k) * k_stride();
-    }
-
-    __device__ void fetch() {
-      const int lines = depth_left_ > 0 ? lines_left_ : 0;
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const auto* source = reinterpret_cast<const T*>(source_ + i * kLineStep * line_stride());
-        values_[i] = i * kLineStep < lines ? load_constant(source) : T{};
-      }
-      source_ += kStep * k_stride();
-      depth_left_ -= kStep;
-    }
-
-    __device__ void store(Panel& panel) const {
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) (&panel[0][0])[place_ + i * kLineStep] = float(values_[i]);
-    }
-
-   private:
-    __device__ int64_t line_stride() const { return operand_.k_major ? operand_.pitch : sizeof(T); }
-    __device__ int64_t k_stride() const { return operand_.k_major ? sizeof(T) : operand_.pitch; }
-
-    const Operand& operand_;
-    int place_, lines_left_, depth_left_;
-    const std::byte* source_;
-    T values_[kLoads];
-  };
-
-  // The same for a convolution's A.
-  template <class T>
-  class PatchLoader {
-   public:
-    // Collective.
-    __device__ PatchLoader(const Product& p, int batch, int first_row, int first_k,
-                           Patches::Place* origins)
-        : patches_(p.patches),
-          images_(p.a.matrix(batch)),
-          origins_(origins),
-          k_(first_k + threadIdx.x % kStep) {
-      if (threadIdx.x < kSide) origins[threadIdx.x] = patches_.origin(first_row + threadIdx.x);
-      __syncthreads();
-    }
-
-    __device__ void fetch() {
-      const Patches::Place tap = patches_.tap(k_);
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        values_[i] = patches_.value<T>(images_, origins_[line(i)], tap);
-      }
-      k_ += kStep;
-    }
-
-    __device__ void store(Panel& panel) const {
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) panel[threadIdx.x % kStep][line(i)] = float(values_[i]);
-    }
-
-   private:
-    __device__ static int line(int i) { return threadIdx.x / kStep + i * kLineStep; }
-
-    const Patches& patches_;
-    const std::byte* images_;
-    const Patches::Place* origins_;
-    int k_;
-    T values_[kLoads];
-  };
-
   const Product& p_;
-  int c_matrix_;
+  const FmaOrder& order_;
 };
 
 }  // namespace jaxgpu::gemm

@@ -68,7 +68,7 @@ __device__ ExponentRange over_block(ExponentRange range) {
   __shared__ ExponentRange of_warps[kThreads / kWarpSize];
 #pragma unroll
   for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
-    range.include(bit_cast<ExponentRange>(__shfl_xor_sync(~0u, bit_cast<int>(range), lanes)));
+    range.include(range.of_lane(lanes));
   }
   if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = range;
   __syncthreads();

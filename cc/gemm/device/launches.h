@@ -1,14 +1,17 @@
 // What the host and the product's kernels must agree on: each kernel's sizes and its arguments.
 #pragma once
 
+#include "common/device/instructions.h"
 #include "common/device/tensor_map.h"
+#include "gemm/device/fma_tiling.h"
 #include "gemm/device/problem.h"
 #include "gemm/device/tiling.h"
 
 namespace jaxgpu::gemm {
 
-// Of every kernel but the wgmma one.
+// Of every kernel that does not say otherwise.
 inline constexpr int kThreads = 256;
+inline constexpr int kGroupThreads = 4 * kWarpSize;
 
 // The passes before a product.
 
@@ -26,6 +29,7 @@ struct Jobs {
   Packing packings[2];
   int64_t first_blocks;  // That serve the first packing.
   int parts;
+  bool ends_at_the_start;  // Of a survey: it leaves in L2 the first values of k, not the last.
 };
 
 // An image is cut into runs of values, which its `parts` blocks take in turn.
@@ -36,8 +40,6 @@ struct Images {
 };
 
 // The products.
-
-inline constexpr int kFmaSide = 128;
 
 // Which part of C some work belongs to, and which part of K.
 struct Corner {
@@ -71,11 +73,65 @@ struct TileOrder {
   }
 };
 
+// Numbers the blocks of an FMA kernel. If one has several matrices, they follow each other in the
+// batch or are splits of one product, whichever there are more of.
+struct FmaOrder {
+  int rows, columns, batch_step, split_step;
+  int k_stride;  // From one of a block's matrices to the next. Zero, if they are in the batch.
+  int down, across, splits;
+  int64_t count;
+
+  FmaOrder(const Product& p, const FmaTiling& tiling)
+      : rows(tiling.rows),
+        columns(tiling.columns),
+        batch_step(p.splits.count > p.batch ? 1 : tiling.matrices),
+        split_step(tiling.matrices / batch_step),
+        k_stride(split_step > 1 ? p.splits.depth : 0),
+        down(ceil_div(p.m(), rows)),
+        across(ceil_div(p.n(), columns)),
+        splits(ceil_div(p.splits.count, split_step)),
+        count(ceil_div(p.batch, batch_step) * splits * down * across) {}
+
+  Corner operator[](uint32_t index) const {
+    const uint32_t band = index / across, matrix = band / down;
+    return {int(matrix / splits * batch_step), int(matrix % splits * split_step),
+            int(band % down * rows), int(index % across * columns)};
+  }
+  Corner moved(Corner corner, int matrices) const {
+    corner.split += k_stride ? matrices : 0;
+    corner.batch += k_stride ? 0 : matrices;
+    return corner;
+  }
+  int matrices_from(const Product& p, Corner corner) const {
+    return k_stride ? p.splits.count - corner.split : p.batch - corner.batch;
+  }
+};
+
+// A block's rows, and the most that K and N may be.
+inline constexpr int kStencilRows = 4 * kThreads, kStencilDepth = 64, kStencilColumns = 4;
+
+// The kernel for few rows. Each row in its shared memory has 16 bytes of padding.
+struct FewRows {
+  static constexpr int kConverters = 256, kThreads = kGroupThreads + kConverters;
+  static constexpr int kColumns = 32, kDepth = 64;
+  static constexpr int kBBytes = kDepth * (4 * kColumns + 16);
+
+  int planes, strips, piece_bytes;
+
+  constexpr int steps() const { return kDepth * piece_bytes / 32; }
+  constexpr int a_pitch() const { return kDepth * piece_bytes + 16; }
+  constexpr int ring_start() const { return 2 * planes * kColumns * kDepth * piece_bytes; }
+  constexpr int stage_bytes() const { return kBBytes + planes * 16 * strips * a_pitch(); }
+};
+
+inline constexpr int kVastDepth = kBlockBytes / 4, kVastStages = 3;
+
 inline constexpr int kMmaSide = 128, kMmaLineBytes = 64;
 inline constexpr int kMmaOriginBytes = kMmaSide * sizeof(Patches::Place);
 constexpr int mma_stage_bytes(int planes) { return 2 * planes * kMmaSide * kMmaLineBytes; }
+// The halves of a stage that two instructions multiply, before the main sum leaves the tensor core.
+constexpr int mma_run(Instructions instructions) { return instructions.has_long_mma() ? 2 : 1; }
 
-inline constexpr int kGroupThreads = 4 * kWarpSize;
 inline constexpr int kSteps = kBlockBytes / 32;  // Instructions along k in a stage.
 
 // A panel is loaded in halves, so that two blocks can share the work: half of the lines if it is

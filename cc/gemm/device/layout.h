@@ -45,6 +45,15 @@ constexpr int survey_parts(int64_t depth) {
   return std::min(ceil_div(depth, 256), int64_t{kMaxSurveyParts});
 }
 
+// Longer lines need more blocks than that, which fold their results into two by atomic operations.
+constexpr bool is_surveyed_atomically(int64_t depth) { return depth > 16384; }
+constexpr int survey_blocks(int64_t depth) {
+  return is_surveyed_atomically(depth) ? std::min<int64_t>(depth / 256, 512) : survey_parts(depth);
+}
+constexpr int survey_words(int64_t depth) {
+  return is_surveyed_atomically(depth) ? 2 : survey_parts(depth);
+}
+
 constexpr int64_t survey_bytes(const Operand& operand, Mode mode) {
   if (!has_two_pieces(mode)) return 0;
   return int64_t{4} * operand.batches * operand.lines * survey_parts(operand.depth);
@@ -81,6 +90,31 @@ inline Operand packed_image_layout(Operand images, const Patches& patches, Mode 
   return images;
 }
 
+// For a filter's gradient, the images are one matrix whose lines are the channels.
+inline Operand channels_as_lines(const Operand& images, const Patches& patches) {
+  const int pixels = patches.images() * patches.down().inputs * patches.across().inputs;
+  return Operand::dense(images.data, images.type, images.batches, patches.channels(), pixels,
+                        false);
+}
+
+// Each matrix becomes [planes, K, lines], then its scales. Its rows must be whole chunks.
+constexpr Operand packed_layout_as_it_lies(Operand operand, Mode mode) {
+  operand.data = nullptr;
+  operand.type = piece_type(mode);
+  operand.pitch = int64_t{operand.lines} * size_of(operand.type);
+  operand.plane_stride = operand.pitch * operand.depth;
+  operand.scales_offset = operand.plane_stride * plane_count(mode);
+  operand.batch_stride = operand.scales_offset + scale_bytes(mode, operand.lines);
+  return operand;
+}
+
+// For a B that is multiplied as it lies.
+constexpr Operand scales_alone(Operand operand, Mode mode) {
+  operand.data = nullptr;
+  operand.batch_stride = scale_bytes(mode, operand.lines);
+  return operand;
+}
+
 // An image is read in runs of this many values, and surveyed in parts of whole runs.
 inline constexpr int kImageRun = 4096;
 constexpr int image_parts(int64_t values) {
@@ -92,9 +126,8 @@ inline int64_t image_survey_bytes(const Operand& images, const Patches& patches,
   return int64_t{4} * images.batches * patches.images() * image_parts(patches.image_values());
 }
 
-// In a matrix product, splitting K must not depend on M. So it is done only where the partial sums
-// are small beside A, and cost little even if there were tiles enough without it.
-constexpr int wanted_splits(Mode mode, int64_t n, int64_t k) {
+// For a stored program that does not say how to split K.
+constexpr int default_splits(Mode mode, int64_t n, int64_t k) {
   if (effective_mode(mode, k) == Mode::kIeee) return 1;
   return std::clamp<int64_t>(k / (8 * std::max<int64_t>(n, 128)), 1, 64);
 }
@@ -102,8 +135,14 @@ constexpr int wanted_splits(Mode mode, int64_t n, int64_t k) {
 // At most `wanted` runs, each of whole stages.
 constexpr Splits splits_of(int64_t k, int wanted) {
   if (k == 0) return {1, 0};
-  const int64_t depth = round_up(ceil_div(k, wanted), 64);
+  const int64_t depth = round_up(ceil_div(k, wanted), kSplitUnit);
   return {static_cast<int>(ceil_div(k, depth)), static_cast<int>(depth)};
+}
+
+// A thin B may be many side by side, and then its partial sums could dwarf the operands. So a thin
+// product is made in bands of rows, whose partial sums take turns in so many bytes.
+constexpr int64_t thin_partial_bytes(int64_t rows, int64_t row_bytes) {
+  return std::min(rows * row_bytes, std::max(int64_t{1} << 27, 128 * row_bytes));
 }
 
 }  // namespace jaxgpu::gemm

@@ -1,10 +1,8 @@
 // The portable product: mma.sync, fed by a ring of cp.async stages. A block's eight warps lie four
 // by two over a 128 x 128 tile, and a stage holds 64 bytes of each line.
-//
-// On Turing a warp waits for its copies as it makes them, so the ring has a single stage.
 #pragma once
 
-#include "common/device/copies.cuh"
+#include "gemm/device/copy_ring.cuh"
 #include "gemm/device/gatherer.cuh"
 #include "gemm/device/launches.h"
 #include "gemm/device/results.cuh"
@@ -16,14 +14,19 @@ constexpr int kWarpRows = 32, kWarpColumns = 64;
 
 // One operand's part of a stage. It keeps the operand's layout, in rows of 64 or 256 bytes whose
 // 16-byte chunks are permuted so that any eight rows of a matrix fall in different banks.
-template <class F>
+//
+// With `kTaps`, it is the transposed patches of a filter's gradient, in whole chunks of channels.
+template <class F, bool kTaps = false>
 class Panel {
   using T = typename F::T;
   static constexpr int kChunk = 16 / sizeof(T);
 
  public:
-  __device__ Panel(const Operand& operand, int batch, int first_line)
-      : operand_(operand), matrix_(operand.matrix(batch)), first_line_(first_line) {}
+  __device__ Panel(const Operand& operand, const Patches& patches, int batch, int first_line)
+      : operand_(operand),
+        patches_(patches),
+        matrix_(operand.matrix(batch)),
+        first_line_(first_line) {}
 
   // Collective. Starts the copy of every plane.
   __device__ void fetch(uint32_t panel, int first_k) const {
@@ -33,9 +36,15 @@ class Panel {
       const int row = (i * kThreads + threadIdx.x) / row_chunks, chunk = threadIdx.x % row_chunks;
       const int line = first_line_ + (k_major() ? row : chunk * kChunk);
       const int k = first_k + (k_major() ? chunk * kChunk : row);
-      const bool inside = line < operand_.lines && k < operand_.depth;
-      const int64_t offset =
+      bool inside = line < operand_.lines && k < operand_.depth;
+      int64_t offset =
           k_major() ? line * operand_.pitch + k * sizeof(T) : k * operand_.pitch + line * sizeof(T);
+      if constexpr (kTaps) {
+        const Patches::Place origin = patches_.origin(k), tap = patches_.tap(line);
+        inside = inside && patches_.is_inside(origin, tap);
+        offset =
+            reinterpret_cast<const std::byte*>(patches_.address<T>(matrix_, origin, tap)) - matrix_;
+      }
 #pragma unroll
       for (int plane = 0; plane < F::kPlanes; ++plane) {
         copy_or_zero(inside, panel + plane * kPanelBytes + place(row, chunk),
@@ -63,7 +72,9 @@ class Panel {
   }
 
  private:
-  __device__ bool k_major() const { return F::kTwoPieces || sizeof(T) == 4 || operand_.k_major; }
+  __device__ bool k_major() const {
+    return !kTaps && (F::kTwoPieces || sizeof(T) == 4 || operand_.k_major);
+  }
 
   __device__ int place(int row, int chunk) const {
     return k_major() ? k_major_place(row, chunk * 16)
@@ -71,6 +82,7 @@ class Panel {
   }
 
   const Operand& operand_;
+  const Patches& patches_;
   const std::byte* matrix_;
   int first_line_;
 };
@@ -81,14 +93,14 @@ class WarpProduct {
   using Fragment = Packed<T, 16 / sizeof(T)>;
   using Sums = Strip<kWarpColumns>;
   static constexpr int kStrips = kWarpRows / 16;
-  // The halves of a stage that two instructions multiply.
-  static constexpr int kChainedHalves = kInstructions.has_long_mma() ? 2 : 1;
+  static constexpr int kChainedHalves = mma_run(kInstructions);
 
  public:
   __device__ static int first_row() { return threadIdx.x / kWarpSize / 2 * kWarpRows; }
   __device__ static int first_column() { return threadIdx.x / kWarpSize % 2 * kWarpColumns; }
 
-  __device__ void add_stage(const Panel<F>& a, uint32_t a_panel, const Panel<F>& b,
+  template <class APanel>
+  __device__ void add_stage(const APanel& a, uint32_t a_panel, const Panel<F>& b,
                             uint32_t b_panel) {
     Fragment rows[kStrips][F::kPlanes][2];
 #pragma unroll
@@ -104,18 +116,20 @@ class WarpProduct {
           // Tensor cores truncate their sums, so the main one is kept short and added outside.
 #pragma unroll
           for (int half = 0; half < 2; half += kChainedHalves) {
-            const auto add = [&](float* sums, int a_plane, int b_plane) {
-              multiply<kChainedHalves>(sums, rows[s][a_plane] + half, columns[b_plane] + half, odd);
-            };
             float part[4] = {};
-            add(part, 0, 0);
-            add(cross_[s].sums + first, 0, 1);
-            add(cross_[s].sums + first, 1, 0);
+#pragma unroll
+            for (int h = half; h < half + kChainedHalves; ++h) {
+              multiply(part, rows[s][0][h], columns[0][h], odd);
+              multiply(cross_[s].sums + first, rows[s][0][h], columns[1][h], odd);
+              multiply(cross_[s].sums + first, rows[s][1][h], columns[0][h], odd);
+            }
 #pragma unroll
             for (int e = 0; e < 4; ++e) main_[s].sums[first + e] += part[e];
           }
         } else {
-          multiply<2>(main_[s].sums + first, rows[s][0], columns[0], odd);
+#pragma unroll
+          for (int h = 0; h < 2; ++h)
+            multiply(main_[s].sums + first, rows[s][0][h], columns[0][h], odd);
         }
       }
     }
@@ -127,17 +141,15 @@ class WarpProduct {
       const Corner corner = {tile.batch, tile.split, tile.row + first_row() + 16 * s,
                              tile.column + first_column()};
       Sums& strip = main_[s];
-#pragma unroll
-      for (int i = 0; F::kTwoPieces && i < Sums::kSize; ++i) {
-        strip.sums[i] = join_sums(strip.sums[i], cross_[s].sums[i]);
-      }
+      if constexpr (F::kTwoPieces) strip.join(cross_[s]);
       strip.template finish<F>(p, corner);
       with_result_type<F>(p, [&](auto out) { strip.template store<decltype(out)>(p, corner); });
     }
   }
 
  private:
-  __device__ static void load(Fragment (&to)[F::kPlanes][2], const Panel<F>& from, uint32_t panel,
+  template <class AnyPanel>
+  __device__ static void load(Fragment (&to)[F::kPlanes][2], const AnyPanel& from, uint32_t panel,
                               int first_line) {
 #pragma unroll
     for (int i = 0; i < 2 * F::kPlanes; ++i) {
@@ -145,13 +157,8 @@ class WarpProduct {
     }
   }
 
-  template <int kHalves>
-  __device__ static void multiply(float* sums, const Fragment* a, const Fragment* b, int odd) {
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      mma<T>(*reinterpret_cast<float (*)[4]>(sums), a[half].words, b[half].words[odd],
-             b[half].words[2 + odd]);
-    }
+  __device__ static void multiply(float* sums, const Fragment& a, const Fragment& b, int odd) {
+    mma<T>(*reinterpret_cast<float (*)[4]>(sums), a.words, b.words[odd], b.words[2 + odd]);
   }
 
   Sums main_[kStrips] = {}, cross_[kStrips] = {};
@@ -160,17 +167,17 @@ class WarpProduct {
 template <class F>
 constexpr int kStageBytes = mma_stage_bytes(F::kPlanes);
 
-template <class F, bool kGathers>
+template <class F, bool kGathers, bool kTaps>
 __global__ void __launch_bounds__(kThreads, F::kTwoPieces ? 1 : 2)
     mma_kernel(const __grid_constant__ Product p, const TileOrder order, int stages) {
   constexpr int kStageDepth = kLineBytes / sizeof(typename F::T);
   extern __shared__ __align__(128) uint8_t shared[];
-  const uint32_t ring = __cvta_generic_to_shared(shared);
+  const uint32_t start = __cvta_generic_to_shared(shared);
 
   const Corner tile = order[blockIdx.x];
-  const int steps = ceil_div(tile.depth(p), kStageDepth);
-  const Panel<F> a(p.a, tile.batch, tile.row), b(p.b, tile.batch, tile.column);
-  const auto a_panel = [&](int stage) { return ring + stage * kStageBytes<F>; };
+  const Panel<F, kTaps> a(p.a, p.patches, tile.batch, tile.row);
+  const Panel<F> b(p.b, p.patches, tile.batch, tile.column);
+  const auto a_panel = [&](int stage) { return start + stage * kStageBytes<F>; };
   const auto b_panel = [&](int stage) { return a_panel(stage) + kStageBytes<F> / 2; };
 
   constexpr int kGatheredRows = kSide / (kThreads / kWarpSize);  // By each warp.
@@ -180,32 +187,21 @@ __global__ void __launch_bounds__(kThreads, F::kTwoPieces ? 1 : 2)
   if constexpr (kGathers) gatherer.start(tile.batch, tile.row + warp * kGatheredRows);
 
   const auto fetch = [&](int step, int stage) {
-    if (step < steps) {
-      const int k = tile.first_k(p) + step * kStageDepth;
-      if constexpr (kGathers) {
-        gatherer.fetch(k, [&](int plane, int row, int byte) {
-          return a_panel(stage) + plane * kPanelBytes +
-                 Panel<F>::k_major_place(warp * kGatheredRows + row, byte);
-        });
-      } else {
-        a.fetch(a_panel(stage), k);
-      }
-      b.fetch(b_panel(stage), k);
+    const int k = tile.first_k(p) + step * kStageDepth;
+    if constexpr (kGathers) {
+      gatherer.fetch(k, [&](int plane, int row, int byte) {
+        return a_panel(stage) + plane * kPanelBytes +
+               Panel<F>::k_major_place(warp * kGatheredRows + row, byte);
+      });
+    } else {
+      a.fetch(a_panel(stage), k);
     }
-    commit_copies();
+    b.fetch(b_panel(stage), k);
   };
 
   WarpProduct<F> product;
-  for (int step = 0; step < stages - 1; ++step) fetch(step, step);
-  for (int step = 0, stage = 0, spare = stages - 1; step < steps; ++step) {
-    wait_for_copies<kMaxStages - 2>(stages - 2);
-    __syncthreads();  // This stage has landed, and everyone has finished with the last.
-    fetch(step + stages - 1, spare);
-    if constexpr (!kInstructions.has_async_copies()) __syncthreads();
-    product.add_stage(a, a_panel(stage), b, b_panel(stage));
-    spare = stage;
-    stage = stage + 1 == stages ? 0 : stage + 1;
-  }
+  const CopyRing ring(ceil_div(tile.depth(p), kStageDepth), stages, fetch);
+  ring.run([&](int, int stage) { product.add_stage(a, a_panel(stage), b, b_panel(stage)); });
   product.store(p, tile);
 }
 

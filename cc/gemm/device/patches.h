@@ -54,6 +54,7 @@ class Patches {
 
   // With no convolution, each row is an image of its own.
   int image_of(int row) const { return by_image_.divide(row).quotient; }
+  int channel_of(int k) const { return by_tap_.divide(k).remainder; }
 
   // A row or a k past the end gives a place that is never inside.
   Place origin(int row) const {
@@ -81,9 +82,11 @@ class Patches {
     return reinterpret_cast<const T*>(channel + uint64_t{origin.pixel + tap.pixel} * pixel_bytes);
   }
 
+  // It takes an origin and a tap in either order.
   template <class T>
-  T value(const void* images, const Place& origin, const Place& tap) const {
-    return is_inside(origin, tap) ? *address<T>(images, origin, tap) : T{};
+  T value(bool exists, const void* images, const Place& first, const Place& second) const {
+    const T* from = address<T>(images, first, second) + first.channel;
+    return exists && is_inside(first, second) ? *from : T{};
   }
 
  private:

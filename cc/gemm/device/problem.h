@@ -54,8 +54,12 @@ struct Operand {
   }
 
   // A convolution's A. Each matrix is a dense batch of images, and has a scale for each of those.
-  static Operand images(const void* data, DType type, int batches, const Patches& patches) {
-    Operand operand = dense(data, type, batches, patches.rows(), patches.depth(), true);
+  // Transposed, it has one for each channel.
+  static Operand images(const void* data, DType type, int batches, const Patches& patches,
+                        bool transposed) {
+    Operand operand = transposed
+                          ? dense(data, type, batches, patches.depth(), patches.rows(), false)
+                          : dense(data, type, batches, patches.rows(), patches.depth(), true);
     operand.pitch = 0;
     operand.batch_stride = patches.images() * patches.image_values() * size_of(type);
     return operand;
@@ -84,10 +88,15 @@ struct Readiness {
   }
 };
 
-// K is cut into `splits` runs of `split_depth`, whose sums are added in order afterwards.
+// K is cut into `count` runs of `depth`, whose sums are added afterwards.
 struct Splits {
   int count, depth;
 };
+inline constexpr int kSplitUnit = 64;  // A split has whole stages of any kernel.
+
+// How a kernel finds an operand. If the copy engine gathers it, that counts as one of the first
+// two.
+enum class Source { kKMajor, kLineMajor, kGathered };
 
 struct Product {
   Mode mode;
@@ -99,11 +108,23 @@ struct Product {
   DType c_type;
   bool gathers;  // Whether this is a convolution.
   Patches patches;
+  bool is_thin;        // Then it runs by FMA on every GPU.
+  bool has_vast_pass;  // Then another kernel makes the results of two vast lines.
 
   bool is_empty() const { return batch == 0 || m() == 0 || n() == 0; }
   int m() const { return a.lines; }
   int n() const { return b.lines; }
   int k() const { return a.depth; }
+
+  // In a filter's gradient, A is the patches transposed: a line is a tap, and k counts pixels.
+  bool has_taps_as_rows() const { return gathers && !a.k_major; }
+  Patches::Place line_place(int i) const { return a.k_major ? patches.origin(i) : patches.tap(i); }
+  Patches::Place k_place(int k) const { return a.k_major ? patches.tap(k) : patches.origin(k); }
+
+  // Which of A's scales a row has. A patch has its image's, and a tap its channel's.
+  int scale_of(int row) const {
+    return has_taps_as_rows() ? patches.channel_of(row) : patches.image_of(row);
+  }
 };
 
 }  // namespace jaxgpu::gemm

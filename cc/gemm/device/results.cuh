@@ -22,13 +22,18 @@ struct Strip {
     return Packed<Out, 2>::from([&](int e) { return sums[4 * j + 2 * h + e]; });
   }
 
+  __device__ void join(const Strip& cross) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sums[i] = join_sums(sums[i], cross.sums[i]);
+  }
+
   // Undoes the scaling of the lines, and spoils the results of a B that is not ready.
   template <class F>
   __device__ void finish(const Product& p, Corner corner) {
     const float validity = p.ready.holds(p.b.index(corner.batch)) ? 1.f : NAN;
     const LineScale *rows = p.a.scales(corner.batch), *columns = p.b.scales(corner.batch);
     const auto row_scale = [&](int h) {
-      return rows[p.patches.image_of(min(corner.row + row(h), p.m() - 1))];
+      return rows[p.scale_of(min(corner.row + row(h), p.m() - 1))];
     };
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {

@@ -22,7 +22,7 @@ __device__ void for_each_box(uint32_t panel, int half, int line, int k, int plan
   }
 }
 
-// The next three are for one thread. This one comes first, since it says what a stage will receive.
+// The next four are for one thread. This one comes first, since it says what a stage will receive.
 template <class V>
 __device__ void request_b(const WgmmaArgs& args, const Ring<V>& ring, Corner tile, int k) {
   const auto load = [&](uint32_t to, int4 at) { sm90::load_box(to, args.b, at, ring.full()); };
@@ -72,6 +72,23 @@ __device__ void request_patches(const WgmmaArgs& args, const Ring<V>& ring, Corn
   }
 }
 
+// The same, transposed: each 64 rows are channels of one tap. A k past the last meets zeros in B.
+template <class V>
+__device__ void request_taps(const WgmmaArgs& args, const Ring<V>& ring, Corner tile, int k) {
+  const Patches& patches = args.product.patches;
+  const Patches::Place origin = patches.origin(k);
+#pragma unroll
+  for (int i = 0; i < V::kRows; i += 64) {
+    const Patches::Place tap = patches.tap(min(tile.row + i, args.product.m() - 64));
+#pragma unroll
+    for (int plane = 0; plane < V::F::kPlanes; ++plane) {
+      const int image = plane * patches.images() + patches.image_of(k);
+      sm90::load_pixels(ring.stage() + plane * V::kAPlaneBytes + i * kBlockBytes, args.a,
+                        {tap.channel, origin.x, origin.y, image}, tap.x, tap.y, ring.full());
+    }
+  }
+}
+
 // Calls visit(k) for each stage of a tile, once the ring has room for it.
 template <class V, class Visit>
 __device__ void for_each_free_stage(const Product& p, Ring<V>& ring, Corner tile, Visit visit) {
@@ -110,8 +127,8 @@ __device__ void produce(const WgmmaArgs& args, Ring<V> ring, int warp) {
     for_each_tile<V>(args, [&](Corner tile) {
       for_each_free_stage(p, ring, tile, [&](int k) {
         request_b(args, ring, tile, k);
-        if (V::kAKMajor && p.gathers) return request_patches(args, ring, tile, k);
-        request_a(args, ring, tile, k);
+        if (!p.gathers) return request_a(args, ring, tile, k);
+        V::kAKMajor ? request_patches(args, ring, tile, k) : request_taps(args, ring, tile, k);
       });
     });
   }

@@ -8,9 +8,6 @@
 
 namespace jaxgpu::gemm {
 
-// Where A comes from. If the copy engine gathers it, that counts as k-major.
-enum class Source { kKMajor, kLineMajor, kGathered };
-
 // kRun is the number of steps after which a product in two pieces takes its main sum off the tensor
 // core.
 template <class F_, int kTile, Source kA, bool kBKMajor_, int kRun_ = kSteps>

@@ -11,9 +11,26 @@
 
 namespace jaxgpu::gemm {
 
+// Collective. For most operands, the first line settles it.
+__device__ bool is_all_vast(const Operand& packed) {
+  if (!packed.scales(0)[0].vast()) return false;
+  bool all = true;
+  for (int matrix = 0; matrix < packed.batches; ++matrix) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < packed.lines; i += blockDim.x)
+      all &= packed.scales(matrix)[i].vast();
+  }
+  return __syncthreads_and(all);
+}
+
 template <class V>
 __global__ void __launch_bounds__(V::kThreads, 1)
     wgmma_kernel(const __grid_constant__ WgmmaArgs args) {
+  if constexpr (V::F::kScaled) {  // Every result may be the next pass's to make.
+    const Product& p = args.product;
+    if (p.has_vast_pass && is_all_vast(p.a) && is_all_vast(p.b)) return;
+  }
+
   extern __shared__ __align__(1024) uint8_t swizzled_shared[];
   const uint32_t shared = shared_address(swizzled_shared);
   const Ring<V> ring(shared, args.schedule);

@@ -14,7 +14,6 @@ namespace jaxgpu::gemm {
 
 constexpr int kSide = kSquareSide;
 constexpr int kValues = kSide * kSide / kThreads;  // A thread's, all in flight at once.
-constexpr int kGatherers = kThreads / kSide;       // Threads that share a line's survey.
 
 // A block's piece of work: a strip of 64 lines of one matrix, and one part of their depth.
 struct Work {
@@ -22,14 +21,30 @@ struct Work {
   int matrix, first_line, part;
 
   __device__ bool skipped() const { return packing.done && packing.done[matrix]; }
-
-  // The survey is [matrices, parts, lines].
-  __device__ ExponentRange* survey(int part) const {
-    const Operand& from = packing.from;
-    return static_cast<ExponentRange*>(packing.survey) + first_line +
-           (int64_t{matrix} * survey_parts(from.depth) + part) * from.lines;
-  }
 };
+
+// The survey is [matrices, words, lines].
+__device__ ExponentRange& survey_word(const Packing& packing, int matrix, int word, int line) {
+  const Operand& from = packing.from;
+  const int64_t row = int64_t{matrix} * survey_words(from.depth) + word;
+  return static_cast<ExponentRange*>(packing.survey)[row * from.lines + line];
+}
+
+// From a finished survey. Each four lanes of a warp share a line.
+template <class F>
+__device__ LineScale scale_of_line(const Packing& packing, int matrix, int line) {
+  const int words = line < packing.from.lines ? survey_words(packing.from.depth) : 0;
+  const ExponentRange* first = &survey_word(packing, matrix, lane_in_group(), line);
+  ExponentRange range = {};
+#pragma unroll
+  for (int i = 0; i < kMaxSurveyParts; i += 4) {
+    const bool exists = lane_in_group() + i < words;
+    range.include(exists ? first[i * int64_t{packing.from.lines}] : ExponentRange{});
+  }
+  range.include(range.of_lane(1));
+  range.include(range.of_lane(2));
+  return LineScale(range, F::kScaled);
+}
 
 // Neighbouring blocks read neighbouring memory.
 __device__ Work find_work(const Jobs& jobs, uint32_t block) {

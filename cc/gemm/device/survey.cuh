@@ -7,13 +7,15 @@ namespace jaxgpu::gemm {
 
 __global__ void __launch_bounds__(kThreads) survey_kernel(const __grid_constant__ Jobs jobs) {
   __shared__ ExponentRange found[kSide][kSide + 1];
-  const Work work = find_work(jobs, blockIdx.x);
+  const Work work =
+      find_work(jobs, jobs.ends_at_the_start ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   const Operand& from = work.packing.from;
   if (work.skipped()) return;
 
   ExponentRange ranges[kValues] = {};
-  const int squares = ceil_div(from.depth, kSide);
-  for (int square = work.part; square < squares; square += jobs.parts) {
+  const int turns = (int(ceil_div(from.depth, kSide)) - work.part + jobs.parts - 1) / jobs.parts;
+  for (int turn = 0; turn < turns; ++turn) {
+    const int square = work.part + (jobs.ends_at_the_start ? turns - 1 - turn : turn) * jobs.parts;
     float values[kValues];
     load_square<float>(work, square * kSide, values);
 #pragma unroll
@@ -26,7 +28,14 @@ __global__ void __launch_bounds__(kThreads) survey_kernel(const __grid_constant_
     ExponentRange range = {};
 #pragma unroll 16
     for (int k = 0; k < kSide; ++k) range.include(found[threadIdx.x][k]);
-    work.survey(work.part)[threadIdx.x] = range;
+    const auto word = [&](int i) -> ExponentRange& {
+      return survey_word(work.packing, work.matrix, i, work.first_line + threadIdx.x);
+    };
+    if (is_surveyed_atomically(from.depth)) {
+      range.include_atomically_in(word(0), word(1));
+    } else {
+      word(work.part) = range;
+    }
   }
 }
 

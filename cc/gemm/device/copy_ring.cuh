@@ -1,0 +1,44 @@
+// A ring of stages in shared memory, which all of a block's threads fill by cp.async, and all read.
+//
+// On Turing a warp waits for its copies as it makes them, so the ring has a single slot.
+#pragma once
+
+#include "common/device/copies.cuh"
+#include "gemm/device/tiling.h"
+
+namespace jaxgpu::gemm {
+
+template <class Fetch>
+class CopyRing {
+ public:
+  // It calls fetch(stage, slot) early for each stage, starting now.
+  __device__ CopyRing(int stages, int slots, Fetch fetch)
+      : stages_(stages), slots_(slots), fetch_(fetch) {
+    for (int stage = 0; stage < slots - 1; ++stage) start(stage, stage);
+  }
+
+  // Collective. Calls use(stage, slot) for each stage, once its copies have landed.
+  template <class Use>
+  __device__ void run(Use use) const {
+    for (int stage = 0, slot = 0, spare = slots_ - 1; stage < stages_; ++stage) {
+      wait_for_copies<kMaxStages - 2>(slots_ - 2);
+      __syncthreads();  // This stage has landed, and everyone has finished with the last.
+      start(stage + slots_ - 1, spare);
+      if constexpr (!kInstructions.has_async_copies()) __syncthreads();
+      use(stage, slot);
+      spare = slot;
+      slot = slot + 1 == slots_ ? 0 : slot + 1;
+    }
+  }
+
+ private:
+  __device__ void start(int stage, int slot) const {
+    if (stage < stages_) fetch_(stage, slot);
+    commit_copies();
+  }
+
+  int stages_, slots_;
+  Fetch fetch_;
+};
+
+}  // namespace jaxgpu::gemm
