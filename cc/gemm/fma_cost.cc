@@ -10,7 +10,7 @@ double fma_cycles(const Product& p, const FmaTiling& t, const Device& device, co
   const FmaOrder order(p, t);
   const int64_t blocks = ceil_div(order.count, device.multiprocessors);
   const int at_once = std::max(std::min(t.blocks(), device.shared_bytes / t.shared_bytes()), 1);
-  const double steps = ceil_div(p.splits.depth, t.step);
+  const double steps = ceil_div(std::min(p.splits.depth, p.k()), t.step);
   const int warps = t.threads / kWarpSize, workers = ceil_div(t.workers(), kWarpSize);
   const int own = t.own_rows * t.own_columns;
   const int instructions = own + t.own_rows / t.row_run() + t.own_columns / t.column_run();

@@ -147,7 +147,7 @@ class Product:
         n, k = self.split_columns, self.a.depth
         if self.a.has_two_pieces or self.a.mode == "ieee":
             return n <= 64 or (n <= 128 and not 128 < k < 2**14)
-        return n <= 16 and not 64 < k < 2**18
+        return k <= 16 or (n <= 32 and k <= 64) or (n <= 16 and k >= 2**18)
 
     @property
     def by_fma(self) -> bool:

@@ -148,6 +148,10 @@ class PlannerTest(harness.TestCase):
         self.assertEqual(self.plan(portable=True).kernel, "mma")
         self.assertEqual(self.plan(mode="ieee").kernel, "fma")
 
+    def test_a_short_sum_takes_short_steps(self):
+        short, long = (self.plan(mode="ieee", m=2**22, n=3, k=k) for k in (3, 64))
+        self.assertEqual((short.rows, long.rows), (256, 128))
+
     def test_tiles_shrink_to_fill_the_chip(self):
         plans = [self.plan(m=m, n=n) for m, n in ((4096, 4096), (1024, 1024), (16, 4096))]
         self.assertEqual([(p.rows, p.columns) for p in plans], [(128, 128), (128, 64), (64, 64)])

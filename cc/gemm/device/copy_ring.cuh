@@ -1,4 +1,4 @@
-// A ring of stages in shared memory, which all of a block's threads fill by cp.async, and all read.
+// A ring of stages in shared memory, which threads fill by cp.async. The whole block meets at each.
 //
 // On Turing a warp waits for its copies as it makes them, so the ring has a single slot.
 #pragma once
@@ -7,6 +7,18 @@
 #include "gemm/device/tiling.h"
 
 namespace jaxgpu::gemm {
+
+__device__ __forceinline__ void meet_at_ring() { meet<1>(blockDim.x); }
+
+// For warps that copy nothing, in place of `CopyRing::run`.
+template <class Use>
+__device__ void follow_ring(int stages, int slots, Use use) {
+  for (int stage = 0, slot = 0; stage < stages; ++stage, slot = slot + 1 == slots ? 0 : slot + 1) {
+    meet_at_ring();
+    if constexpr (!kInstructions.has_async_copies()) meet_at_ring();
+    use(stage, slot);
+  }
+}
 
 template <class Fetch>
 class CopyRing {
@@ -22,9 +34,9 @@ class CopyRing {
   __device__ void run(Use use) const {
     for (int stage = 0, slot = 0, spare = slots_ - 1; stage < stages_; ++stage) {
       wait_for_copies<kMaxStages - 2>(slots_ - 2);
-      __syncthreads();  // This stage has landed, and everyone has finished with the last.
+      meet_at_ring();  // This stage has landed, and everyone has finished with the last.
       start(stage + slots_ - 1, spare);
-      if constexpr (!kInstructions.has_async_copies()) __syncthreads();
+      if constexpr (!kInstructions.has_async_copies()) meet_at_ring();
       use(stage, slot);
       spare = slot;
       slot = slot + 1 == slots_ ? 0 : slot + 1;

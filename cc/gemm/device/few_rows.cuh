@@ -222,20 +222,23 @@ __global__ void __launch_bounds__(FewRows::kThreads, 2)
 
   const Corner tile = order[blockIdx.x];
   const int stages = ceil_div(tile.depth(p), FewRows::kDepth);
-  const bool converts = threadIdx.x >= kGroupThreads;
-  Converter<F, kStrips, kBKMajor, kCopyBytes> converter(p, b, tile);
-  Multiplier<F, kStrips, kBKMajor, kRun> multiplier;
 
+  if (__shfl_sync(~0u, threadIdx.x, 0) < kGroupThreads) {  // Tells ptxas that a warp is uniform.
+    Multiplier<F, kStrips, kBKMajor, kRun> multiplier;
+    follow_ring(stages + 1, slots, [&](int stage, int slot) {
+      if (stage > 0) multiplier.add(shared, address(slot), stage - 1);
+    });
+    return multiplier.store(p, tile);
+  }
+
+  // It also converts the stage after the last, from whatever is there. Nobody reads that.
+  Converter<F, kStrips, kBKMajor, kCopyBytes> converter(p, b, tile);
   const CopyRing ring(stages + 1, slots, [&](int stage, int slot) {
-    if (converts && stage > 0) converter.fetch_a(address(slot));
-    if (converts && stage < stages) converter.fetch_b(address(slot));
+    if (stage > 0) converter.fetch_a(address(slot));
+    if (stage < stages) converter.fetch_b(address(slot));
   });
-  if (F::kTwoPieces && converts) converter.find_scale();
-  ring.run([&](int stage, int slot) {
-    if (converts && stage < stages) converter.convert(shared, address(slot), stage);
-    if (!converts && stage > 0) multiplier.add(shared, address(slot), stage - 1);
-  });
-  if (!converts) multiplier.store(p, tile);
+  if constexpr (F::kTwoPieces) converter.find_scale();
+  ring.run([&](int stage, int slot) { converter.convert(shared, address(slot), stage); });
 }
 
 }  // namespace jaxgpu::gemm

@@ -32,13 +32,14 @@ struct Strip {
   __device__ void finish(const Product& p, Corner corner) {
     const float validity = p.ready.holds(p.b.index(corner.batch)) ? 1.f : NAN;
     const LineScale *rows = p.a.scales(corner.batch), *columns = p.b.scales(corner.batch);
-    const auto row_scale = [&](int h) {
-      return rows[p.scale_of(min(corner.row + row(h), p.m() - 1))];
+    const auto row_root = [&](int h) {
+      return F::kScaled ? rows[p.scale_of(min(corner.row + row(h), p.m() - 1))].root() : 1;
     };
+    const float row_roots[] = {row_root(0) * validity, row_root(1) * validity};
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       if constexpr (F::kScaled) {
-        const float root = row_scale(i / 2 % 2).root() * validity *
+        const float root = row_roots[i / 2 % 2] *
                            columns[min(corner.column + column(i / 4) + i % 2, p.n() - 1)].root();
         sums[i] = sums[i] * root * root;
       } else {
