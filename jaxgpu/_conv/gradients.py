@@ -129,7 +129,9 @@ def _suits_a_product(d_y: jax.Array, w: jax.Array, phases: list[tuple[_Phases, .
         channels < _FEW_CHANNELS
         and math.prod(taps) * channels <= _MOST_GROWTH * outputs
         and 1 < shifts <= _MOST_SHIFTS
-        and any(gemm_spec.is_thin(down.count * across.count * channels) for down, across in phases)
+        and any(
+            gemm_spec.fills_no_tile(down.count * across.count * channels) for down, across in phases
+        )
     )
 
 

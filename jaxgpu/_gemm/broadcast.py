@@ -61,7 +61,7 @@ def _run(config: spec.Config, operands: Arrays) -> jax.Array:
     rows = [axis for axis in range(len(batch)) if b.shape[axis] == 1]
     columns = [axis for axis in range(len(batch)) if a.shape[axis] == 1 != b.shape[axis]]
     stacked = [axis for axis in range(len(batch)) if axis not in rows + columns]
-    if not stacked and ("prepared" in operands or not spec.is_thin(n)):
+    if not stacked and ("prepared" in operands or not spec.fills_no_tile(n)):
         stacked, columns = columns, []
     if columns:
         config = spec.side_by_side(config, n)

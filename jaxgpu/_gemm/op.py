@@ -35,7 +35,7 @@ def _batch_product(
         c = op(operands | {"a": a}, results, config)["c"]
         return {"c": c.reshape(batch, size, m, n)}, {"c": 1}
 
-    if mapped["a"] is None and "ready" not in operands and (spec.is_thin(n) or batch != 1):
+    if mapped["a"] is None and "ready" not in operands and (spec.fills_no_tile(n) or batch != 1):
         b = leading["b"] if config.transpose_b else leading["b"].mT
         b = lax.collapse(jnp.moveaxis(b, 0, 1), 1, 3)
         wide = dataclasses.replace(spec.side_by_side(config, n), transpose_b=True)

@@ -55,8 +55,8 @@ def side_by_side(config: Config, n: int) -> Config:
     return dataclasses.replace(config, split_columns=n) if is_first else config
 
 
-def is_thin(n: int) -> bool:
-    """Whether matrices of n columns should lie side by side, as they fill no tile alone."""
+def fills_no_tile(n: int) -> bool:
+    """Whether matrices of n columns should lie side by side."""
     return not jax.export.is_symbolic_dim(n) and n < 64
 
 

@@ -139,7 +139,8 @@ class ConvTest(TestCase):
         self.check((2, 3, 5, 4), (3, 5, 4, 6), MATMUL, padding="VALID", dimension_numbers=NHWC)
 
     def test_four_spatial_axes_go_to_lax(self):
-        self.check((1, 2, 3, 3, 3, 3), (3, 2, 2, 2, 2, 2), None, (1, 1, 1, 1))
+        with jax.default_device(jax.devices("cpu")[0]):  # For a GPU, XLA aborts as it compiles.
+            self.check((1, 2, 3, 3, 3, 3), (3, 2, 2, 2, 2, 2), None, (1, 1, 1, 1))
 
     @parameterized.parameters(
         ((2, 4, 6, 5, 5), (6, 4, 3, 2, 3), (1, 1, 1), {}),
