@@ -22,6 +22,7 @@ from rnn_problem import EVERYTHING, Problem
 
 PROBLEM = Problem("lstm", "float16", pair=True, weight_dtype="float32", **EVERYTHING)
 CONVOLUTION = conv_problem.Problem((8, 24, 24, 16), strides=(2, 1))
+LYING = conv_problem.Problem((3, 20, 20, 64), (3, 3, 64, 24))
 
 
 def load(name):
@@ -59,6 +60,19 @@ class StoredTest(rnn_problem.TestCase):
             self.assert_close(exported.call(*data), (expected, expected[0]), 1e-6)
         else:
             harness.dry_run(exported.call, *data)
+
+    @harness.needs_extension
+    def test_exported_optional_attributes(self):
+        """Of a thin product, one with few rows, and `LYING.train`."""
+        exported = load("optional_v1.exported")
+        for attribute in "thin", "few_rows", "of_filter":
+            self.assertIn(f"{attribute} = true", exported.mlir_module())
+        a, thin, wide = normal((9, 2100), (2100, 24), (2100, 130))
+        if harness.ON_GPU:
+            expected = exact(a, thin), exact(a, wide), LYING.expected(*LYING.data())
+            self.assert_close(exported.call(a, thin, wide, *LYING.data()), expected, 1e-6)
+        else:
+            harness.dry_run(exported.call, a, thin, wide, *LYING.data())
 
     @harness.needs_extension
     def test_exported_tokens(self):
