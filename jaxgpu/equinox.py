@@ -1,5 +1,6 @@
 """Recurrent layers for Equinox."""
 
+import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -111,6 +112,32 @@ class _Recurrent(eqx.Module):
             precision=self.precision,
             implementation=self.implementation,
             **self._cell_options(),
+        )
+
+    def step(
+        self,
+        x: ArrayLike,
+        state: Any,
+        *,
+        reset: ArrayLike | None = None,
+        reset_state: Any = None,
+        inference: bool | None = None,
+        key: jax.Array | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """One time step of the whole stack: `x` is [*batch, D], and `y` is [*batch, H].
+
+        `state` is as a call returns it, or None for zeros. Rows where `reset` [*batch] is true
+        start from `reset_state` instead.
+        """
+        return stack.step(
+            f"{type(self).__name__}.step",
+            functools.partial(self, inference=inference, key=key),
+            x,
+            state,
+            reset,
+            reset_state,
+            time_major=self.time_major,
+            bidirectional=not isinstance(self.weights[0], RNNWeights),
         )
 
     def _cell_options(self) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Recurrent layers for Flax linen."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 try:
@@ -38,6 +41,10 @@ class _Recurrent(nn.Module):
     param_dtype: DTypeLike = jnp.float32
     precision: PrecisionLike = None
     implementation: Implementation = None
+    _: dataclasses.KW_ONLY
+    kernel_init: Initializer | None = None
+    recurrent_kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
 
     @nn.compact
     def __call__(
@@ -83,6 +90,31 @@ class _Recurrent(nn.Module):
             **self._cell_options(),
         )
 
+    def step(
+        self,
+        x: ArrayLike,
+        state: Any,
+        *,
+        reset: ArrayLike | None = None,
+        reset_state: Any = None,
+        deterministic: bool | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """One time step of the whole stack: `x` is [*batch, D], and `y` is [*batch, H].
+
+        `state` is as a call returns it, or None for zeros. Rows where `reset` [*batch] is true
+        start from `reset_state` instead.
+        """
+        return stack.step(
+            f"{type(self).__name__}.step",
+            functools.partial(self, deterministic=deterministic),
+            x,
+            state,
+            reset,
+            reset_state,
+            time_major=self.time_major,
+            bidirectional=self.bidirectional,
+        )
+
     @nn.nowrap
     def _weights(self, op: str, inputs: int) -> Layers:
         shape = self.num_layers, self.bidirectional, self.use_bias, self.proj_size
@@ -97,6 +129,9 @@ class _Recurrent(nn.Module):
 
         def param(name: str, like: jax.ShapeDtypeStruct) -> Any:
             if name not in held:
+                given = self.kernel_init, self.recurrent_kernel_init, self.bias_init
+                if initializer := stack.initializer_of(name, *given):
+                    return self.param(name, initializer, like.shape, like.dtype)
                 return self.param(name, uniform, like.shape, like.dtype, self.features)
             # `self.param` would trace the initializer in every call, just to check this shape.
             value = _checks.floats(op, name, nn.unbox(held[name]))
@@ -123,6 +158,8 @@ class LSTM(_Recurrent):
     Attributes:
         dropout: The rate between layers, so none follows the last. It draws from "dropout".
         dtype: What `x` is cast to, and so the layer computes in. None leaves it as it is.
+        kernel_init, recurrent_kernel_init, bias_init: For `w_ih` and `w_hr`, for `w_hh`, and for
+            each bias. Each makes a whole array, with all its gates. None is uniform on ±1/sqrt(H).
         proj_size, cell_clip, time_major, precision, implementation: As for `RNNWeights.init` and
             `jaxgpu.lstm`.
     """

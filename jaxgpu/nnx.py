@@ -7,6 +7,7 @@ from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 try:
@@ -48,6 +49,9 @@ class _Recurrent(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
         implementation: Implementation = None,
+        kernel_init: Initializer | None = None,
+        recurrent_kernel_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         op = type(self).__name__
@@ -58,6 +62,8 @@ class _Recurrent(nnx.Module):
         )
         arrays = stack.by_name(sizes.init(op, rngs.params(), param_dtype))
         for name, array in arrays.items():
+            if make := stack.initializer_of(name, kernel_init, recurrent_kernel_init, bias_init):
+                array = make(rngs.params(), array.shape, array.dtype)
             setattr(self, name, nnx.Param(array))
         self.names = tuple(arrays)
         rate = stack.dropout_rate(op, dropout, num_layers)
@@ -115,6 +121,32 @@ class _Recurrent(nnx.Module):
             **self._cell_options(),
         )
 
+    def step(
+        self,
+        x: ArrayLike,
+        state: Any,
+        *,
+        reset: ArrayLike | None = None,
+        reset_state: Any = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """One time step of the whole stack: `x` is [*batch, D], and `y` is [*batch, H].
+
+        `state` is as a call returns it, or None for zeros. Rows where `reset` [*batch] is true
+        start from `reset_state` instead.
+        """
+        return stack.step(
+            f"{type(self).__name__}.step",
+            functools.partial(self, deterministic=deterministic, rngs=rngs),
+            x,
+            state,
+            reset,
+            reset_state,
+            time_major=self.time_major,
+            bidirectional="w_hh_l0_reverse" in self.names,
+        )
+
     def _cell_options(self) -> dict[str, Any]:
         return {}
 
@@ -130,6 +162,8 @@ class LSTM(_Recurrent):
     Args:
         dropout: The rate between layers, so none follows the last. `eval()` turns it off.
         dtype: What `x` is cast to, and so the layer computes in. None leaves it as it is.
+        kernel_init, recurrent_kernel_init, bias_init: For `w_ih` and `w_hr`, for `w_hh`, and for
+            each bias. Each makes a whole array, with all its gates. None is uniform on ±1/sqrt(H).
         proj_size, cell_clip, time_major, precision, implementation: As for `RNNWeights.init` and
             `jaxgpu.lstm`.
     """

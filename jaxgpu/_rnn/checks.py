@@ -67,9 +67,7 @@ def step(
     config: Config, x: jax.Array, weights: Any, state: Any, reset_state: Any, reset: Any
 ) -> Arguments:
     """As `sequence`, but `x` and `resets` have no time axis."""
-    op = config.op
-    if x.ndim < 1:
-        raise ValueError(f"{op}: x must be [*batch, D], got {x.shape}.")
+    op, reset = config.op, step_flags(config.op, x, reset, reset_state)
     directions = _directions(config, x, weights)
     if len(directions) == 2:
         raise ValueError(
@@ -77,16 +75,21 @@ def step(
             "A bidirectional layer needs the whole sequence."
         )
     batch = x.shape[:-1]
-    arguments = Arguments(
+    return Arguments(
         x,
         directions,
         _state(config, "state", state, directions, batch),
         _state(config, "reset_state", reset_state, directions, batch),
         None,
-        _flags(op, "reset", reset, "[*batch]", batch),
+        reset,
     )
+
+
+def step_flags(op: str, x: jax.Array, reset: Any, reset_state: Any) -> jax.Array | None:
+    if x.ndim < 1:
+        raise ValueError(f"{op}: x must be [*batch, D], got {x.shape}.")
     reset_state_needs(op, "reset", reset, reset_state)
-    return arguments
+    return _flags(op, "reset", reset, "[*batch]", x.shape[:-1])
 
 
 def inputs(op: str, x: Any) -> jax.Array:

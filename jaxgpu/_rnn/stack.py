@@ -227,6 +227,35 @@ def run(
     return x, _joined(finals, ways=len(directions(layers[0])))
 
 
+def step(
+    op: str,
+    call: Callable[..., tuple[jax.Array, Any]],
+    x: Any,
+    state: Any,
+    reset: Any,
+    reset_state: Any,
+    *,
+    time_major: bool,
+    bidirectional: bool,
+) -> tuple[jax.Array, Any]:
+    """One time step of a module, as a sequence of one through its `call`."""
+    if bidirectional:
+        raise ValueError(f"{op}: a bidirectional layer needs the whole sequence. Call it instead.")
+    x = checks.inputs(op, x)
+    reset = checks.step_flags(op, x, reset, reset_state)
+    time = 0 if time_major else x.ndim - 1
+    masks = {}
+    if reset is not None:
+        masks = {"resets": jnp.expand_dims(reset, time), "reset_state": reset_state}
+    y, state = call(jnp.expand_dims(x, time), state, **masks)
+    return jnp.squeeze(y, time), state
+
+
+def initializer_of(name: str, kernel: Any, recurrent_kernel: Any, bias: Any) -> Any:
+    """Which of Flax's three makes the array of this name."""
+    return bias if name.startswith("b_") else recurrent_kernel if "w_hh" in name else kernel
+
+
 def _for_each_layer(
     op: str, cell: str, layers: Layers, batch: tuple[int, ...], name: str, state: Any
 ) -> list[Any]:

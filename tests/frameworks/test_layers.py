@@ -60,6 +60,33 @@ class Framework(metaclass=parameterized.TestGeneratorMetaclass):
         call = self.from_weights(CLASSES[problem.cell], layers, **options)
         self.assert_close(call(x, **inputs), expected, 5e-6)
 
+    @parameterized.parameters(
+        {"cell": "lstm", "projection": 6, "time_major": True}, {"cell": "gru"}, {"cell": "tanh"}
+    )
+    def test_steps_make_the_sequence(self, **kind):
+        problem = Problem(**kind, **rnn_problem.EVERYTHING | {"lengths": False})
+        x, layers, inputs, expected = two_layers(problem)
+        options = {"time_major": problem.time_major, "precision": "highest"}
+        step = self.from_weights(CLASSES[problem.cell], layers, method="step", **options)
+        time, state, ys = 0 if problem.time_major else 1, inputs["state"], []
+        for x_t, reset in zip(
+            *(np.moveaxis(a, time, 0) for a in (x, inputs["resets"])), strict=True
+        ):
+            y, state = step(x_t, state, reset=reset, reset_state=inputs["reset_state"])
+            ys.append(y)
+        self.assert_close((np.stack(ys, time), state), expected, 5e-6)
+
+    def test_a_step_of_one_row_and_steps_that_are_refused(self):
+        x, layers, _, _ = two_layers(Problem("gru"))
+        step, call = (self.from_weights("GRU", layers, method=m) for m in ("step", "__call__"))
+        y, h = call(x[0, :1])
+        self.assert_same_bits(step(x[0, 0], None), (y[0], h))
+        with self.assertRaisesRegex(ValueError, r"GRU.step: reset must be \[\*batch\]"):
+            step(x[:, 0], None, reset=np.zeros(x.shape[:2], bool))
+        _, pairs, _, _ = two_layers(Problem("gru", pair=True))
+        with self.assertRaisesRegex(ValueError, "GRU.step: a bidirectional layer needs the whole"):
+            self.from_weights("GRU", pairs, method="step")(x[:, 0], None)
+
     def test_dropout_lies_between_layers_and_follows_its_key(self):
         identity = jaxgpu.RNNWeights(np.eye(50, dtype=np.float32), np.zeros((50, 50), np.float32))
         call = self.from_weights(
@@ -143,14 +170,16 @@ class Framework(metaclass=parameterized.TestGeneratorMetaclass):
 
 @harness.needs("flax")
 class NnxTest(Framework, harness.TestCase):
-    def from_weights(self, name, layers, **options):
+    def from_weights(self, name, layers, method="__call__", **options):
         from flax import nnx
 
         layer = getattr(jaxgpu.nnx, name).from_weights(layers, rngs=nnx.Rngs(0), **options)
 
         def call(*args, seed=None, **kwargs):
             layer.eval() if seed is None else layer.train()
-            return nnx.jit(type(layer).__call__)(layer, *args, rngs=nnx.Rngs(seed or 0), **kwargs)
+            return nnx.jit(getattr(type(layer), method))(
+                layer, *args, rngs=nnx.Rngs(seed or 0), **kwargs
+            )
 
         return call
 
@@ -175,7 +204,7 @@ class NnxTest(Framework, harness.TestCase):
 
 @harness.needs("flax")
 class LinenTest(Framework, harness.TestCase):
-    def from_weights(self, name, layers, **options):
+    def from_weights(self, name, layers, method="__call__", **options):
         params = jaxgpu.linen.to_params(layers)
         sizes = {"num_layers": len(layers), "bidirectional": "w_ih_l0_reverse" in params}
         sizes |= {"use_bias": "b_ih_l0" in params}
@@ -188,7 +217,7 @@ class LinenTest(Framework, harness.TestCase):
                 "deterministic": seed is None,
                 "rngs": {"dropout": jax.random.key(seed or 0)},
             }
-            return layer.apply({"params": params}, *args, **kwargs)
+            return layer.apply({"params": params}, *args, method=method, **kwargs)
 
         return call
 
@@ -226,14 +255,16 @@ class LinenTest(Framework, harness.TestCase):
 
 @harness.needs("equinox")
 class EquinoxTest(Framework, harness.TestCase):
-    def from_weights(self, name, layers, **options):
+    def from_weights(self, name, layers, method="__call__", **options):
         import equinox as eqx
 
         layer = getattr(jaxgpu.equinox, name).from_weights(layers, **options)
 
         def call(*args, seed=None, **kwargs):
-            model = eqx.filter_jit(eqx.nn.inference_mode(layer, seed is None))
-            return model(*args, key=seed and jax.random.key(seed), **kwargs)
+            model = eqx.nn.inference_mode(layer, seed is None)
+            return eqx.filter_jit(getattr(type(model), method))(
+                model, *args, key=seed and jax.random.key(seed), **kwargs
+            )
 
         return call
 
@@ -261,6 +292,49 @@ class EquinoxTest(Framework, harness.TestCase):
     def test_dropout_with_one_layer_warns(self):
         with self.assertWarnsRegex(UserWarning, "GRU: dropout=0.5 has no effect with one layer"):
             jaxgpu.equinox.GRU(2, 3, dropout=0.5, key=KEY)
+
+
+@harness.needs("flax")
+class InitializerTest(harness.TestCase):
+    def params(self, framework, **options):
+        from flax import linen, nnx
+
+        options |= {"num_layers": 2, "bidirectional": True, "proj_size": 4}
+        if framework == "nnx":
+            layer = jaxgpu.nnx.LSTM(3, 8, rngs=nnx.Rngs(0), **options)
+            return jaxgpu.linen.to_params(layer.weights)
+        return linen.unbox(jaxgpu.linen.LSTM(8, **options).init(KEY, np.ones((2, 3), "f4")))[
+            "params"
+        ]
+
+    @parameterized.parameters("nnx", "linen")
+    def test_each_makes_its_own_arrays(self, framework):
+        makers = jax.nn.initializers
+        own = {"kernel_init": makers.ones, "recurrent_kernel_init": makers.orthogonal()}
+        params, usual = self.params(framework, **own), self.params(framework)
+        for name, array in params.items():
+            if name.startswith("w_hh"):
+                self.assert_close(harness.wide(array) @ harness.wide(array).T, np.eye(4), 1e-3)
+            else:
+                self.assert_equal(array, usual[name] if name[0] == "b" else np.ones(array.shape))
+        self.assertFalse((params["w_hh_l0"] == params["w_hh_l0_reverse"]).all())
+        zeroed = self.params(framework, bias_init=makers.zeros)
+        self.assertEqual({name[:4] for name, a in zeroed.items() if not a.any()}, {"b_ih", "b_hh"})
+
+    def test_they_may_name_mesh_axes(self):
+        from flax import linen
+
+        make = linen.with_partitioning(jax.nn.initializers.ones, (None, "model"))
+        layer, x = jaxgpu.linen.GRU(8, kernel_init=make), np.ones((2, 3), "f4")
+        variables = layer.init(KEY, x)
+        self.assertEqual(
+            linen.get_partition_spec(variables)["params"]["w_ih_l0"], jax.P(None, "model")
+        )
+        self.assertEqual(layer.apply(variables, x)[0].shape, (2, 8))
+
+    def test_linens_positional_fields_keep_their_places(self):
+        fields = 8, 1, False, 0.0, None, True, None, False, None, jnp.float32, None, None
+        self.assertEqual(jaxgpu.linen.LSTM(*fields, 0.5).cell_clip, 0.5)
 
 
 class LayersTest(harness.TestCase):
