@@ -31,11 +31,7 @@ def of_filter(
     convolve: Convolve, x: jax.Array, d_y: jax.Array, sweeps: Sweeps, taps: tuple[int, ...]
 ) -> jax.Array:
     """Batch and channels change places, and so do stride and dilation. d_y is the filter."""
-    down, across = (
-        Sweep(outputs=n, stride=s.dilation, dilation=s.stride, before=s.before)
-        for s, n in zip(sweeps, taps, strict=True)
-    )
-    d_w = convolve(jnp.swapaxes(x, 1, 4), jnp.moveaxis(d_y, 1, 3), (down, across))
+    d_w = convolve(jnp.swapaxes(x, 1, 4), jnp.moveaxis(d_y, 1, 3), spec.exchanged(sweeps, taps))
     return jnp.moveaxis(d_w, 1, 3)
 
 

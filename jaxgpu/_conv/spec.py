@@ -25,7 +25,7 @@ from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand
 from jaxgpu.ffi.primitive import Avals
 
 # Of a filter's gradient. With so few, FMA is done sooner than the cotangent is cut into pieces.
-_FEW_ROWS = 100
+_MOST_ROWS_BY_FMA = 100
 _MULTIPROCESSORS = 132  # Splits size the workspace, so they cannot ask the GPU.
 
 
@@ -61,18 +61,14 @@ def call(operands: Avals, config: Config) -> Convolution:
     plain, (x, w) = convolution(operands, config), (operands[name].shape for name in "xw")
     if not config.may_split or any(map(jax.export.is_symbolic_dim, x + w)) or 0 in x + w:
         return plain
-    down, across = (
-        Sweep(outputs=n, stride=s.dilation, dilation=s.stride, before=s.before)
-        for s, n in zip(config.sweeps, plain.taps, strict=True)
-    )
     fields: dict[str, Any] = {
         "x_shape": (x[0], x[4], *x[2:4], x[1]),
         "taps": tuple(sweep.outputs for sweep in config.sweeps),
-        "sweeps": (down, across),
+        "sweeps": exchanged(config.sweeps, plain.taps),
     }
     own = FilterGradient(**vars(plain) | fields)
     groups, *rows, outputs = plain.result.shape
-    if math.prod(rows) <= _FEW_ROWS and plain.w.mode in _precision.ACCURATE_MODES:
+    if math.prod(rows) <= _MOST_ROWS_BY_FMA and plain.w.mode in _precision.ACCURATE_MODES:
         splits = max(min(2048 // (groups * math.ceil(outputs / 64)), plain.w.depth // 256), 1)
         own = dataclasses.replace(
             own, w=dataclasses.replace(own.w, precision="ieee"), splits=splits
@@ -137,6 +133,15 @@ def check_sizes(operands: Avals, config: Config) -> None:
                 f"{config.op}: sizes, strides, padding and the dilated filter must each be at most "
                 f"{MAX_REACH}, {got}"
             )
+
+
+def exchanged(sweeps: tuple[Sweep, Sweep], taps: tuple[int, ...]) -> tuple[Sweep, Sweep]:
+    """Those of the filter's gradient, whose outputs are the taps. Stride and dilation swap."""
+    down, across = (
+        Sweep(outputs=n, stride=s.dilation, dilation=s.stride, before=s.before)
+        for s, n in zip(sweeps, taps, strict=True)
+    )
+    return down, across
 
 
 def simplified(sweep: Sweep, taps: int) -> Sweep:

@@ -35,7 +35,7 @@ def right(b: jax.Array, k_last: bool = False) -> jax.Array:
 def _expanded(z: jax.Array, block: np.ndarray) -> jax.Array:
     """Replaces each value with a block, in which 0 stands for re, 1 for im and 2 for -im.
 
-    It only broadcasts and selects, so XLA makes it in one pass that transposes nothing.
+    It only broadcasts and selects, so XLA has nothing to transpose.
     """
     whole = z.ndim - block.ndim
     within = range(whole + 1, z.ndim + block.ndim, 2)
