@@ -289,8 +289,14 @@ CELLS = [  # T, B, D, H
     case("mingru", MinGRU(), 1024, 16, 256, 512, associative_scan=associative_min_gru),
 ]
 STOCK = [
-    case(
-        "stock-lstm", LSTM(), 256, 32, 256, 256, layer=functools.partial(stock_layer, jaxgpu.lstm)
+    *(
+        case(name, LSTM(), *sizes, layer=functools.partial(stock_layer, jaxgpu.lstm))
+        for name, sizes in {
+            "stock-lstm": (256, 32, 256, 256),
+            "stock-lstm-wide": (128, 32, 1024, 1024),
+            "stock-lstm-batched": (32, 512, 1024, 1024),
+            "stock-lstm-widest": (32, 32, 2816, 2816),
+        }.items()
     ),
     case("stock-gru", GRU(), 256, 32, 256, 256, layer=functools.partial(stock_layer, jaxgpu.gru)),
 ]

@@ -149,6 +149,7 @@ def rnn_plans(
     tf32x3: bool,
     has_ring: bool,
     may_stream: bool,
+    generated: Sequence[int] = ...,
     costs: Sequence[float] = ...,
 ) -> list[tuple[RnnPlan, float]]:
     """Every way to run the recurrence, and its estimated cycles a step."""

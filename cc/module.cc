@@ -125,20 +125,23 @@ void bind_rnn_planner(nb::module_& module) {
   const auto fitted = same_bytes<CostList<Costs>>(Costs{});
   module.attr("RNN_COSTS") = fitted;
 
+  using Counts = std::array<int, sizeof(GeneratedCell) / sizeof(int)>;
   module.def(
       "rnn_plans",
       [](const Device& whole_device, std::string_view cell, std::string_view dtype, int layers,
          int steps, int batch, int hidden, bool backward, bool portable, bool tensor_cores,
-         bool tf32x3, bool has_ring, bool may_stream, const CostList<Costs>& costs) {
+         bool tf32x3, bool has_ring, bool may_stream, const Counts& generated,
+         const CostList<Costs>& costs) {
         const Device device = portable ? whole_device.portable() : whole_device;
-        const auto kind = parse_cell(cell);
+        const auto kind = cell == "generated" ? CellKind::kGenerated : parse_cell(cell);
         if (!kind) throw std::invalid_argument(concat("unknown cell ", cell));
         const DType type = dtype == "float32"   ? DType::kFloat32
                            : dtype == "float16" ? DType::kFloat16
                                                 : DType::kBFloat16;
         const int pitch = round_up(hidden, kUnitAlignment);
-        const Problem problem = {*kind,  type,  layers, 1,     steps,   batch,
-                                 hidden, pitch, true,   false, INFINITY};
+        const Problem problem = {*kind, type,  layers,   1,
+                                 steps, batch, hidden,   pitch,
+                                 true,  false, INFINITY, same_bytes<GeneratedCell>(generated)};
         const Pass pass = backward ? Pass::kBackward : Pass::kForward;
         const Limits limits = {arithmetic(tensor_cores, tf32x3), has_ring, may_stream};
         std::vector<std::pair<Plan, double>> priced;
@@ -150,7 +153,7 @@ void bind_rnn_planner(nb::module_& module) {
       },
       "device"_a, nb::kw_only(), "cell"_a, "dtype"_a, "layers"_a, "steps"_a, "batch"_a, "hidden"_a,
       "backward"_a, "portable"_a, "tensor_cores"_a, "tf32x3"_a, "has_ring"_a, "may_stream"_a,
-      "costs"_a = fitted);
+      "generated"_a = Counts{}, "costs"_a = fitted);
 }
 
 void bind_gemm_planner(nb::module_& module) {

@@ -1,6 +1,7 @@
 // Carves aligned parts from the byte buffer that XLA lends to a call.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -23,7 +24,8 @@ class Workspace {
     return used_ <= capacity_ ? data_ + start : nullptr;
   }
 
-  int64_t capacity() const { return capacity_; }
+  // The most that the next part can have.
+  int64_t left() const { return std::max<int64_t>(capacity_ - round_up(used_, kAlignment), 0); }
 
   Status check() const {
     if (used_ <= capacity_) return {};

@@ -11,6 +11,13 @@ constexpr int kSchedulers = 4;               // Of a multiprocessor. They work s
 constexpr Rates kFittedRates = {128, 1024};  // Those of the GPU that `Costs` were fitted on.
 constexpr double kLaunchCycles = 4000;       // From one launch to the next. It is not fitted.
 
+// A generated cell is priced as so many of a stock cell's gates, of which each takes about this.
+constexpr double kGateInstructions = 14, kGateValues = 2.5;  // Those that it reads and writes.
+// A cell thread of the resident kernel has registers for this many of its units' values, and each
+// further one takes so many cycles.
+constexpr int kCellValues = 80;
+constexpr double kSpillCycles = 20;
+
 // Parts that are nearly as busy as the busiest still get in its way.
 double soft_maximum(std::initializer_list<double> loads) {
   double sum = 0;
@@ -26,9 +33,11 @@ class CostModel {
         pass_(pass),
         device_(device),
         c_(costs),
-        gates_(gate_count(problem.cell)),
+        gates_(problem.gates()),
         size_(size_of(problem.dtype)),
         steps_(std::max(problem.steps, 1)),
+        work_(problem.is_generated() ? problem.generated.instructions / kGateInstructions : gates_),
+        traffic_(problem.is_generated() ? problem.generated.bytes / (kGateValues * size_) : gates_),
         fma_slowdown_(1. * kFittedRates.fma / device.rates.fma),
         mma_slowdown_(1. * kFittedRates.mma / device.rates.mma) {}
 
@@ -53,11 +62,13 @@ class CostModel {
     const double slab = schedule.tf32x3 ? c_.resident_tf32x3_slab : c_.resident_slab;
     const double multiply = c_.resident_multiply + slab * mma_slowdown_ * slabs +
                             g.spill_bytes / c_.resident_spill_rate;
-    const double gate = schedule.tf32x3 ? c_.resident_exact_gate : c_.resident_gate;
-    const double cell_warp = gate * tiling.thread_units * gates_;
+    const bool is_exact = schedule.tf32x3 && !p_.is_generated();
+    const double gate = is_exact ? c_.resident_exact_gate : c_.resident_gate;
+    const int spilled = std::max(tiling.thread_units * p_.generated.registers - kCellValues, 0);
+    const double cell_warp = gate * tiling.thread_units * work_ + kSpillCycles * spilled;
     const int bytes_sent = tiling.width * schedule.rows * (g.remote_sums ? 4 : size_);
     const double exchange = g.blocks > 1 ? bytes_sent / c_.resident_cluster_rate : 0;
-    const int bytes_stored = schedule.rows * std::min(tiling.units, p_.pitch) * gates_ * size_;
+    const double bytes_stored = schedule.rows * std::min(tiling.units, p_.pitch) * traffic_ * size_;
     const double store_rate =
         is_forward() ? c_.resident_forward_store_rate : c_.resident_backward_store_rate;
 
@@ -111,8 +122,9 @@ class CostModel {
     // Each band fetches the weights that L2 cannot keep.
     const double weights = p_.layers() * weight_bytes(p_);
     const double missed = ceil_div(g.down, g.band) * std::max(weights - kCachedBytes, 0.);
+    const double carried = 2. * p_.generated.carried * sizeof(uint32_t) / (kGateValues * size_);
     const double cell_values =
-        c_.streaming_cell_traffic_factor * p_.layers() * p_.batch * p_.pitch * gates_;
+        c_.streaming_cell_traffic_factor * p_.layers() * p_.batch * p_.pitch * (traffic_ + carried);
     const double step = soft_maximum({
         band,
         g.tiles() / clusters * task,
@@ -136,7 +148,7 @@ class CostModel {
         (waste * g.m() + std::min(g.rows, p_.batch)) * depth_bytes / c_.stepwise_load_rate;
     const double multiply = slowdown * g.m() * g.rows * depth_bytes / c_.stepwise_product_rate;
     const double cells =
-        c_.stepwise_cells + g.rows * g.units * (c_.stepwise_cell + c_.stepwise_gate * gates_);
+        c_.stepwise_cells + g.rows * g.units * (c_.stepwise_cell + c_.stepwise_gate * work_);
 
     // A multiprocessor's tiles follow each other, but for a little overlap within a pair.
     const int64_t tiles = ceil_div(g.tiles(p_), device_.multiprocessors);
@@ -154,6 +166,7 @@ class CostModel {
   const Device& device_;
   const Costs& c_;
   int gates_, size_, steps_;
+  double work_, traffic_;  // Of a cell, in gates.
   double fma_slowdown_, mma_slowdown_;
 };
 

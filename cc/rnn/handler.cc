@@ -2,13 +2,10 @@
 
 #include <string>
 
-#include "rnn/planner.h"
+#include "rnn/runner.h"
 
 namespace jaxgpu::rnn {
 namespace {
-
-// Kernels keep single dimensions in 32 bits, with room to count a little past the end.
-constexpr int64_t kMaxDimension = int64_t{1} << 30;
 
 Need needed_if(bool condition) { return condition ? Need::kRequired : Need::kUnused; }
 
@@ -16,7 +13,7 @@ Need needed_if(bool condition) { return condition ? Need::kRequired : Need::kUnu
 class Job {
  protected:
   // `sequence` names an operand of rank 6 that starts [..., R].
-  Job(Call& call, std::string_view sequence) {
+  Job(Call& call, Pass pass, std::string_view sequence) {
     const auto cell_name = call.attribute<std::string_view>("cell");
     const auto cell = parse_cell(cell_name);
     call.require(cell.has_value(), "cell must be lstm, gru, tanh or relu, got ", cell_name);
@@ -44,25 +41,12 @@ class Job {
     call.require(p.cell_clip > 0, "cell_clip must be positive, got ", p.cell_clip);
     call.require(!p.reverse || p.directions == 1, "reverse needs 1 direction, got 2");
     call.require(p.layers() <= kMaxDimension, "too many sets of weights: ", p.layers());
-
-    const bool tensor_cores = call.attribute<bool>("tensor_cores"), tf32x3 = call.flag("split");
-    call.require(!tf32x3 || p.dtype == DType::kFloat32, "split needs w_hh to be F32");
-    portable_ = call.attribute<bool>("portable");
-    limits_ = {arithmetic(tensor_cores, tf32x3), call.flag("has_ring"), call.flag("may_stream")};
-    schedule_ = call.forced_schedule();
-  }
-
-  // Only one kernel runs, so they all share the same bytes.
-  void take_scratch(Call& call, Pass pass) {
-    const int64_t for_wide = limits_.has_ring ? wide::ring_bytes(problem_, pass) : 0;
-    const int64_t for_others = limits_.may_stream ? streaming::ScratchBytes(problem_, pass).total()
-                                                  : stepwise::scratch_bytes(problem_, pass);
-    scratch_ = {call.workspace().take(std::max(for_wide, for_others)), call.workspace().capacity()};
+    runner_ = Runner(call, problem_, pass);
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
   bool has_c() const { return problem_.cell == CellKind::kLstm; }
-  int gates() const { return gate_count(problem_.cell); }
+  int gates() const { return problem_.gates(); }
   int slots() const { return slot_count(problem_.cell); }
 
   // [...] + tail
@@ -107,42 +91,15 @@ class Job {
             call.result<float>(stem + "c", ffi::F32, state_shape(), needed_if(wanted && has_c()))};
   }
 
-  template <class Args>
-  Status run(const Args& args, Queue& queue) const {
-    if (problem_.groups == 0 || problem_.batch == 0 || problem_.pitch == 0) return {};
-    if (portable_) queue.make_portable();
-    Device device = queue.device();
-    if (schedule_) {
-      const std::vector<Plan> plans = candidates(problem_, Args::kPass, limits_, device);
-      if (size_t(*schedule_) >= plans.size()) {
-        return invalid_argument("this recurrence has no schedule ", *schedule_);
-      }
-      return rnn::run(args, plans[*schedule_], scratch_, queue);
-    }
-
-    const auto run_cheapest = [&] {
-      return rnn::run(args, plan(problem_, Args::kPass, limits_, device), scratch_, queue);
-    };
-    // A context may have fewer multiprocessors than its device. Whatever comes before a refused
-    // launch writes only what the second plan overwrites.
-    if (const Status status = run_cheapest(); !queue.needs_fallback(status)) return status;
-    device.can_cooperate = false;
-    return run_cheapest();
-  }
-
   Problem problem_ = {};
-  bool portable_ = false;
-  Limits limits_;
-  std::optional<int> schedule_;
-  Scratch scratch_ = {};
+  Runner runner_;
 };
 
 class Forward : Job {
  public:
   static constexpr const char* kName = "jaxgpu_rnn_forward_v1";
 
-  explicit Forward(Call& call) : Job(call, "projection") {
-    take_scratch(call, Pass::kForward);
+  explicit Forward(Call& call) : Job(call, Pass::kForward, "projection") {
     args_.problem = problem_;
     args_.projection = call.operand("projection", type(), gate_shape());
     args_.w_hh = w_hh(call);
@@ -166,7 +123,7 @@ class Forward : Job {
     };
   }
 
-  Status launch(Queue& queue) const { return run(args_, queue); }
+  Status launch(Queue& queue) const { return runner_.launch(args_, {}, queue); }
 
  private:
   void take_biases(Call& call) {
@@ -189,8 +146,7 @@ class Backward : Job {
  public:
   static constexpr const char* kName = "jaxgpu_rnn_backward_v1";
 
-  explicit Backward(Call& call) : Job(call, "preactivations") {
-    take_scratch(call, Pass::kBackward);
+  explicit Backward(Call& call) : Job(call, Pass::kBackward, "preactivations") {
     args_.problem = problem_;
     args_.w_hh = w_hh(call);
     args_.masks = masks(call);
@@ -211,7 +167,7 @@ class Backward : Job {
     args_.d_reset_state = state_results(call, "d_reset_", call.has_result("d_reset_h"));
   }
 
-  Status launch(Queue& queue) const { return run(args_, queue); }
+  Status launch(Queue& queue) const { return runner_.launch(args_, {}, queue); }
 
  private:
   BackwardArgs args_ = {};
@@ -222,11 +178,6 @@ class Backward : Job {
 std::vector<Target> targets() {
   constexpr bool kMayCooperate = true;
   return {Handlers<Forward, kMayCooperate>::target(), Handlers<Backward, kMayCooperate>::target()};
-}
-
-Arithmetic arithmetic(bool tensor_cores, bool tf32x3) {
-  if (!tensor_cores) return Arithmetic::kFma;
-  return tf32x3 ? Arithmetic::kTf32x3 : Arithmetic::kTensorCore;
 }
 
 std::optional<CellKind> parse_cell(std::string_view name) {

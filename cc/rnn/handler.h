@@ -15,7 +15,4 @@ std::vector<Target> targets();
 // "lstm", "gru", "tanh" or "relu".
 std::optional<CellKind> parse_cell(std::string_view name);
 
-// From the attributes "tensor_cores" and "split".
-Arithmetic arithmetic(bool tensor_cores, bool tf32x3);
-
 }  // namespace jaxgpu::rnn

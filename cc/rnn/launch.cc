@@ -8,11 +8,10 @@ namespace {
 // The streaming kernel's operand: k, the rows, and two axes that choose a layer and a step.
 TensorShape operand_shape(const Problem& p, Pass pass, int rows) {
   const int64_t size = size_of(p.dtype), b = p.batch, t = p.steps, r = p.directions;
-  if (pass == Pass::kForward) {
-    const int64_t row = p.pitch * size;
-    return {{p.pitch, b, p.layers(), 2}, {row, b * row, p.layers() * b * row}, rows};
+  const int64_t depth = int64_t{operand_count(pass, p.gates())} * p.pitch, row = depth * size;
+  if (stepwise::has_operand_in_scratch(p, pass)) {
+    return {{depth, b, p.layers(), 2}, {row, b * row, p.layers() * b * row}, rows};
   }
-  const int64_t depth = int64_t{gate_count(p.cell)} * p.pitch, row = depth * size;
   if (p.time_major) return {{depth, b, r, p.groups * t}, {r * row, row, b * r * row}, rows};
   return {{depth, b, t * r, p.groups}, {t * r * row, row, b * t * r * row}, rows};
 }
@@ -22,12 +21,13 @@ template <class Args>
 class Launcher {
   static constexpr Pass kPass = Args::kPass;
   static constexpr bool kForward = kPass == Pass::kForward;
-  static constexpr const char* kArgs =
-      kForward ? "jaxgpu::rnn::ForwardArgs" : "jaxgpu::rnn::BackwardArgs";
+  static constexpr const char* kPassName =
+      kForward ? "jaxgpu::rnn::Pass::kForward" : "jaxgpu::rnn::Pass::kBackward";
 
  public:
-  Launcher(const Args& args, Scratch scratch, Queue& queue)
+  Launcher(const Args& args, const CellSource& source, Scratch scratch, Queue& queue)
       : args_(args),
+        source_(source),
         p_(args.problem),
         scratch_(scratch.data),
         scratch_bytes_(scratch.bytes),
@@ -35,21 +35,19 @@ class Launcher {
 
   Status operator()(const tiny::Schedule& schedule) const {
     const std::string layout = variant("jaxgpu::rnn::tiny::Layout", schedule.exact, p_.pitch);
-    const std::string name = instance("rnn::tiny::tiny_kernel", layout, kArgs);
-    return queue_.launch({"rnn/device/on_chip/tiny.cuh", name}, {p_.layers() * p_.batch, kWarpSize},
-                         args_);
+    return queue_.launch(kernel("rnn/device/on_chip/tiny.cuh", "rnn::tiny::tiny_kernel", layout),
+                         {p_.layers() * p_.batch, kWarpSize}, args_);
   }
 
   Status operator()(const Schedule& schedule) const {
-    const Geometry g =
-        geometry(kTilings[schedule.tiling], kPass, gate_count(p_.cell), size_of(p_.dtype));
+    const Geometry g = geometry(kTilings[schedule.tiling], kPass, p_.gates(), size_of(p_.dtype));
     const Grid grid = {p_.layers() * schedule.clusters_per_layer(p_) * g.blocks,
                        on_chip_threads(instructions()), g.shared_bytes(schedule.tiles),
                        g.blocks > 1 ? g.blocks : 0};
     const std::string layout =
         variant("jaxgpu::rnn::Layout", schedule.tf32x3, schedule.tiling, schedule.tf32x3);
-    const std::string name = instance("rnn::resident_kernel", layout, kArgs);
-    return queue_.launch({"rnn/device/on_chip/resident.cuh", name}, grid, args_, schedule);
+    return queue_.launch(kernel("rnn/device/on_chip/resident.cuh", "rnn::resident_kernel", layout),
+                         grid, args_, schedule);
   }
 
   Status operator()(const wide::Schedule& schedule) const {
@@ -69,13 +67,12 @@ class Launcher {
     grid.together = true;
     const std::string layout = variant("jaxgpu::rnn::wide::Layout", false, g.budget.tiles,
                                        wide::thread_units(schedule.rows, instructions()));
-    const std::string name = instance("rnn::wide::wide_kernel", layout, kArgs);
-    return queue_.launch({"rnn/device/on_chip/wide.cuh", name}, grid, args_, assignment);
+    return queue_.launch(kernel("rnn/device/on_chip/wide.cuh", "rnn::wide::wide_kernel", layout),
+                         grid, args_, assignment);
   }
 
   Status operator()(const stepwise::Schedule& schedule) const {
-    const stepwise::Geometry g =
-        stepwise::geometry(schedule, kPass, gate_count(p_.cell), instructions());
+    const stepwise::Geometry g = stepwise::geometry(schedule, kPass, p_.gates(), instructions());
     const int64_t count = g.tiles(p_);
     if (count > std::numeric_limits<int>::max()) {
       return invalid_argument("a step has ", count, " tiles; the most is 2^31 - 1");
@@ -92,17 +89,16 @@ class Launcher {
     const std::string product =
         by_fma ? variant("jaxgpu::rnn::stepwise::FmaProduct", exact)
                : variant("jaxgpu::rnn::stepwise::MmaProduct", exact, arithmetic, schedule.rows);
-    const Kernel kernel = {
+    const Kernel own = kernel(
         by_fma ? "rnn/device/off_chip/stepwise_fma.cuh" : "rnn/device/off_chip/stepwise_mma.cuh",
-        instance("rnn::stepwise::stepwise_kernel", product, kArgs)};
+        "rnn::stepwise::stepwise_kernel", product);
     const stepwise::Rounds all = {stepwise::first_round(args_), p_.steps};
     if (schedule.cooperative) {
       grid.together = all.first < all.last;  // If they ever meet.
-      return queue_.launch(kernel, grid, args_, scratch_, tiles, all);
+      return queue_.launch(own, grid, args_, scratch_, tiles, all);
     }
     for (int round = all.first; round <= all.last; ++round) {
-      JAXGPU_TRY(
-          queue_.launch(kernel, grid, args_, scratch_, tiles, stepwise::Rounds{round, round}));
+      JAXGPU_TRY(queue_.launch(own, grid, args_, scratch_, tiles, stepwise::Rounds{round, round}));
     }
     return {};
   }
@@ -114,13 +110,11 @@ class Launcher {
     streaming::Launch launch = {
         {}, {}, {}, g, bytes.h_in(scratch_), bytes.counters_in(scratch_), nullptr};
 
-    // Both matrices must have k contiguous. Going back, the operand is the gradients themselves.
+    // Both matrices must have k contiguous.
     Args args = args_;
-    const void *weights = scratch_, *operand = launch.h;
-    if constexpr (kForward) {
-      JAXGPU_TRY(transpose_weights());
-    } else {
-      weights = args.w_hh;
+    const void *weights = kForward ? scratch_ : args.w_hh, *operand = launch.h;
+    if constexpr (kForward) JAXGPU_TRY(transpose_weights());
+    if constexpr (std::is_same_v<Args, BackwardArgs>) {  // The operand is the gradients themselves.
       operand = p_.cell == CellKind::kGru ? args.d_recurrent : args.d_projection;
       launch.d_bias = std::exchange(args.d_bias, nullptr);
       const int64_t floats = p_.layers() * p_.batch * slot_count(p_.cell) * p_.pitch;
@@ -129,7 +123,7 @@ class Launcher {
     JAXGPU_TRY(queue_.fill(launch.counters, 0, bytes.counters));
 
     const int panels = g.m / g.units;
-    const int64_t depth = int64_t{p_.pitch} * gate_count(p_.cell) / panels;
+    const int64_t depth = int64_t{p_.pitch} * p_.gates() / panels;
     const int64_t row = depth * size_of(p_.dtype), panel = p_.pitch * row;
     const TensorShape shape = {
         {depth, p_.pitch, panels, p_.layers()}, {row, panel, panels * panel}, g.units, panels};
@@ -144,16 +138,26 @@ class Launcher {
     Grid grid = {clusters * g.splits, 2 * kGroupThreads + kCellThreads, g.shared_bytes(),
                  g.splits > 1 ? g.splits : 0};
     grid.together = true;
-    const std::string name =
-        instance("rnn::streaming::streaming_kernel", cell(false), p_.dtype, kArgs);
-    return queue_.launch({"rnn/device/off_chip/streaming.cuh", name}, grid, args, launch);
+    return queue_.launch(kernel("rnn/device/off_chip/streaming.cuh",
+                                "rnn::streaming::streaming_kernel", cell(false), p_.dtype),
+                         grid, args, launch);
   }
 
  private:
   Instructions instructions() const { return queue_.device().instructions; }
 
-  // With `exact`, its activations keep float32's accuracy.
+  // Its last template argument is the type of `args_`.
+  template <class... Arguments>
+  Kernel kernel(const char* file, const char* name, const Arguments&... arguments) const {
+    const std::string args = p_.is_generated() ? instance("jaxgpu::rnn::GeneratedArgs", kPassName)
+                             : kForward        ? "jaxgpu::rnn::ForwardArgs"
+                                               : "jaxgpu::rnn::BackwardArgs";
+    return {file, instance(name, arguments..., args), std::string(source_.definition)};
+  }
+
+  // With `exact`, a stock cell's activations keep float32's accuracy.
   std::string cell(bool exact) const {
+    if (p_.is_generated()) return source_.type;
     const char* kind = p_.cell == CellKind::kLstm  ? "jaxgpu::rnn::Lstm"
                        : p_.cell == CellKind::kGru ? "jaxgpu::rnn::Gru"
                                                    : "jaxgpu::rnn::Elman";
@@ -163,13 +167,12 @@ class Launcher {
   // An instance of a template that starts with the cell, the dtype and the pass.
   template <class... Rest>
   std::string variant(const char* name, bool exact, const Rest&... rest) const {
-    const char* pass = kForward ? "jaxgpu::rnn::Pass::kForward" : "jaxgpu::rnn::Pass::kBackward";
-    return instance(name, cell(exact), p_.dtype, pass, rest...);
+    return instance(name, cell(exact), p_.dtype, kPassName, rest...);
   }
 
   Status transpose_weights() const {
     using namespace streaming;
-    const int m = gate_count(p_.cell) * p_.pitch;
+    const int m = p_.gates() * p_.pitch;
     const int64_t squares =
         p_.layers() * ceil_div(m, kTransposeSide) * ceil_div(p_.pitch, kTransposeSide);
     const char* word = size_of(p_.dtype) == 2 ? "uint16_t" : "uint32_t";
@@ -179,6 +182,7 @@ class Launcher {
   }
 
   const Args& args_;
+  const CellSource& source_;
   const Problem& p_;
   void* scratch_;
   int64_t scratch_bytes_;
@@ -187,12 +191,18 @@ class Launcher {
 
 }  // namespace
 
-Status run(const ForwardArgs& args, const Plan& plan, Scratch scratch, Queue& queue) {
-  return std::visit(Launcher(args, scratch, queue), plan);
+template <class Args>
+Status run(const Args& args, const CellSource& source, const Plan& plan, Scratch scratch,
+           Queue& queue) {
+  return std::visit(Launcher(args, source, scratch, queue), plan);
 }
 
-Status run(const BackwardArgs& args, const Plan& plan, Scratch scratch, Queue& queue) {
-  return std::visit(Launcher(args, scratch, queue), plan);
-}
+#define JAXGPU_RUN(Args) \
+  template Status run(const Args&, const CellSource&, const Plan&, Scratch, Queue&)
+JAXGPU_RUN(ForwardArgs);
+JAXGPU_RUN(BackwardArgs);
+JAXGPU_RUN(GeneratedArgs<Pass::kForward>);
+JAXGPU_RUN(GeneratedArgs<Pass::kBackward>);
+#undef JAXGPU_RUN
 
 }  // namespace jaxgpu::rnn

@@ -29,8 +29,14 @@ struct Scratch {
   int64_t bytes;
 };
 
+// A generated cell's type, and the source that defines it. Both are empty for a stock cell.
+struct CellSource {
+  std::string type;
+  std::string_view definition;
+};
+
 // The problem needs at least one row and one unit, and the plan comes from the planner.
-Status run(const ForwardArgs&, const Plan&, Scratch, Queue&);
-Status run(const BackwardArgs&, const Plan&, Scratch, Queue&);
+template <class Args>
+Status run(const Args&, const CellSource&, const Plan&, Scratch, Queue&);
 
 }  // namespace jaxgpu::rnn

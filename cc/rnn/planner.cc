@@ -18,7 +18,7 @@ class Listing {
         pass_(pass),
         device_(device),
         instructions_(device.instructions),
-        gates_(gate_count(problem.cell)),
+        gates_(problem.gates()),
         size_(size_of(problem.dtype)) {}
 
   std::vector<Plan> plans;
@@ -126,9 +126,11 @@ std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
 
 // Pricing every candidate takes as long as a single step runs, so answers are remembered.
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
-  const auto question = std::tuple(problem.cell, problem.dtype, problem.layers(), problem.steps,
-                                   problem.batch, problem.pitch, pass, limits.arithmetic,
-                                   limits.has_ring, limits.may_stream, device.key());
+  const GeneratedCell& g = problem.generated;
+  const auto cell = std::tuple(problem.cell, g.gates, g.registers, g.instructions, g.bytes);
+  const auto question =
+      std::tuple(cell, problem.dtype, problem.layers(), problem.steps, problem.batch, problem.pitch,
+                 pass, limits.arithmetic, limits.has_ring, limits.may_stream, device.key());
   thread_local std::map<std::remove_const_t<decltype(question)>, Plan> answers;
   if (const auto found = answers.find(question); found != answers.end()) return found->second;
   if (answers.size() >= 1024) answers.clear();

@@ -8,6 +8,10 @@
 
 namespace jaxgpu::rnn {
 
+constexpr Arithmetic arithmetic(bool tensor_cores, bool tf32x3) {
+  return !tensor_cores ? Arithmetic::kFma : tf32x3 ? Arithmetic::kTf32x3 : Arithmetic::kTensorCore;
+}
+
 // What the caller permits.
 struct Limits {
   Arithmetic arithmetic = Arithmetic::kTensorCore;  // The least accurate.

@@ -140,7 +140,8 @@ def _zero_padding(operands: Arrays, config: spec.Config) -> jax.Array:
 
 
 def _explain(operands: Avals, config: spec.Config, device: Device, *, backward: bool) -> str:
-    return _recurrence(operands, config).explain(device, backward=backward)
+    rnn = _recurrence(operands, config)
+    return rnn.explain(device, rnn.plan(device, backward=backward))
 
 
 def _workspace_bytes(operands: Avals, config: spec.Config, *, backward: bool) -> int:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand, Product
-from jaxgpu.ffi.rnn import GATES, Recurrence
+from jaxgpu.ffi.rnn import Recurrence
 
 CUBLAS_WORKSPACE_BYTES = 32 * 2**20
 _MOST_MEMORY_BOUND_PITCH = 512
@@ -50,7 +50,7 @@ def _multiply(
     name: str, rnn: Recurrence, features: int, a: jax.Array, b: jax.Array, by_xla: bool
 ) -> jax.Array:
     """Sums are float32 whatever the result's dtype."""
-    groups, gates = rnn.tokens[0], (rnn.directions, GATES[rnn.cell], rnn.pitch)
+    groups, gates = rnn.tokens[0], (rnn.directions, rnn.gates, rnn.pitch)
     shape = {
         "projection": (*rnn.tokens, *gates),
         "d_x": (*rnn.tokens, features),
@@ -91,7 +91,7 @@ def _by_xla(name: str, rnn: Recurrence, a: jax.Array, b: jax.Array) -> jax.Array
 def _sizes(rnn: Recurrence) -> tuple[int, int, int, int]:
     """Groups, then for each its tokens, units and gates."""
     units = rnn.directions * rnn.pitch
-    return rnn.tokens[0], rnn.steps * rnn.batch, units, GATES[rnn.cell] * units
+    return rnn.tokens[0], rnn.steps * rnn.batch, units, rnn.gates * units
 
 
 def _is_ours(name: str, rnn: Recurrence, features: int) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from jaxgpu._cards import Card
 from jaxgpu._scan import ir, operations
 from jaxgpu._scan.kernel import planner
+from jaxgpu._scan.kernel.plan import Plan
 from jaxgpu._scan.motion import Motion
 from jaxgpu._scan.program import Program
 from jaxgpu.ffi.sizes import ceil_div
@@ -45,11 +46,14 @@ def why_not(
 
 def fused_microseconds(cell: ir.Cell, card: Card, device: Device) -> float:
     plan, cycles = min(planner.plans(cell, device), key=lambda priced: priced[1])
-    streamed = plan.streamed_bytes * plan.layout.blocks * cell.groups
+    streamed, matrices = 0, 1  # A strand's estimate has the weights that it reads again.
+    if isinstance(plan, Plan):
+        streamed = plan.streamed_bytes * plan.layout.blocks * cell.groups
+        matrices = len(plan.products)
     from_memory = _array_bytes(cell) + cell.steps * streamed * (streamed > _CACHE_BYTES)
     cycles *= _STREAMING_DOUBT if streamed else 1
     # XLA lays out the weights first.
-    preparing = len(plan.products) * _KERNEL_MICROSECONDS + _moving(3 * _weight_bytes(cell), card)
+    preparing = matrices * _KERNEL_MICROSECONDS + _moving(3 * _weight_bytes(cell), card)
     return preparing + max(cycles / (1e3 * card.gigahertz), _moving(from_memory, card))
 
 

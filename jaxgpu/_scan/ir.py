@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxgpu._scan import operations
+
 _serials = itertools.count()
 
 
@@ -102,6 +104,12 @@ class Map(Node):
     @property
     def operands(self) -> tuple[Node, ...]:
         return self.arguments
+
+    @property
+    def instructions(self) -> int:
+        """Roughly, for one unit."""
+        is_coarse = self.operation in operations.COARSE and self.option
+        return 3 if is_coarse else operations.ELEMENTWISE.get(self.operation, 2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ import jax
 from jaxgpu import _sharding
 from jaxgpu._checks import Implementation
 from jaxgpu._scan import interpret, ir
-from jaxgpu._scan.kernel import emit, planner
-from jaxgpu._scan.kernel.plan import Plan
+from jaxgpu._scan.kernel import emit, planner, strand_source
+from jaxgpu._scan.kernel.planner import AnyPlan
+from jaxgpu._scan.kernel.strand import StrandPlan
 from jaxgpu._scan.memory import Written
 from jaxgpu.ffi import loader, partition, scan, schedules
 from jaxgpu.ffi.call import Arrays, Shapes
@@ -29,6 +30,10 @@ class Config:
     cell: ir.Cell
     device: Device  # The one to plan for.
     for_export: bool = False
+
+    @property
+    def is_portable(self) -> bool:
+        return self.implementation == "portable"
 
     @functools.cached_property
     def names(self) -> dict[ir.Array, str]:
@@ -68,7 +73,9 @@ def fits(config: Config) -> jax.Array:
     return scan.fits(_needs_of(_plan_of(config.cell, config), config.device))
 
 
-def _needs_of(plan: Plan, device: Device) -> scan.Needs:
+def _needs_of(plan: AnyPlan, device: Device) -> scan.Needs:
+    if isinstance(plan, StrandPlan):  # It is planned again for whichever GPU it meets.
+        return scan.Needs(loader.extension().HEADERS)
     return scan.Needs(
         headers=loader.extension().HEADERS,
         needs_ampere=device.instructions != "turing",
@@ -78,37 +85,56 @@ def _needs_of(plan: Plan, device: Device) -> scan.Needs:
     )
 
 
-def _launch_of(plan: Plan, config: Config) -> scan.Launch:
-    grid = plan.layout.blocks, plan.layout.threads, plan.teams, plan.launch_teams
-    is_portable = config.implementation == "portable"
-    return scan.Launch(*emit.source(plan), is_portable, *grid, plan.cell.steps, config.for_export)
-
-
-def _plan_of(cell: ir.Cell, config: Config) -> Plan:
+def _plan_of(cell: ir.Cell, config: Config) -> AnyPlan:
     return schedules.chosen("scan", config.device, functools.partial(planner.plans, cell))
 
 
-def _plan(operands: Avals, config: Config) -> Plan:
+def _plan(operands: Avals, config: Config) -> AnyPlan:
     return _plan_of(config.cell_for(operands), config)
 
 
 def _by_kernel(operands: Arrays, results: Names, config: Config) -> Arrays:
-    plan, arrays = _plan(operands, config), config.by_array(operands)
+    cell, arrays = config.cell_for(operands), config.by_array(operands)
+    plan, shapes = _plan_of(cell, config), _shapes(operands, config)
+    needs, read = _needs_of(plan, config.device), slice(-len(cell.outputs))
+    if isinstance(plan, StrandPlan):
+        strand, recurrence = plan.strand, plan.strand.recurrence(config.is_portable)
+        return scan.strand(
+            needs,
+            scan.Code(*strand_source.source(strand), cell.steps, config.for_export),
+            recurrence,
+            strand.weights(arrays, recurrence),
+            [arrays[array] for array in strand.buffers[read]],
+            shapes,
+            backward=strand.is_backward,
+            **schedules.attributes("scan", functools.partial(planner.plans, cell)),
+        )
     buffers = [
         arrays[buffer] if isinstance(buffer, ir.Array) else buffer.weights(arrays, plan.layout)
-        for buffer in emit.buffers_of(plan)[: -len(plan.cell.outputs)]
+        for buffer in emit.buffers_of(plan)[read]
     ]
-    call = _needs_of(plan, config.device), _launch_of(plan, config)
-    return scan.loop(*call, buffers, _shapes(operands, config), _workspace_bytes_of(plan))
+    code = scan.Code(*emit.source(plan), cell.steps, config.for_export)
+    sizes = plan.layout.blocks, plan.layout.threads, plan.teams, plan.launch_teams
+    grid = scan.Grid(config.is_portable, *sizes)
+    return scan.loop(needs, code, grid, buffers, shapes, _workspace_bytes(operands, config))
 
 
-def _workspace_bytes_of(plan: Plan) -> int:
+def _workspace_bytes(operands: Avals, config: Config) -> int:
+    if isinstance(plan := _plan(operands, config), StrandPlan):
+        recurrence = plan.strand.recurrence(config.is_portable)
+        return recurrence.workspace_bytes(backward=plan.strand.is_backward)
     return plan.launch_teams * plan.post_bytes
 
 
 def _explain(operands: Avals, config: Config, device: Device) -> str:
-    kind = "portable generated" if config.implementation == "portable" else "generated"
-    return f"a {kind} kernel with {_plan(operands, config)}"
+    kind, plan = (
+        "portable generated" if config.is_portable else "generated",
+        _plan(operands, config),
+    )
+    if not isinstance(plan, StrandPlan):
+        return f"a {kind} kernel with {plan}"
+    stock = plan.strand.recurrence(config.is_portable).explain(device, plan.schedule)
+    return f"a {kind} kernel with the time loop of the {stock}"
 
 
 def _never_mapped(*args: Any) -> Any:
@@ -120,7 +146,7 @@ _LOOP = Op(
     "loop",
     shapes=_shapes,
     reference=_reference,
-    kernel=Kernel(_by_kernel, _explain, lambda *args: _workspace_bytes_of(_plan(*args))),
+    kernel=Kernel(_by_kernel, _explain, _workspace_bytes),
     batch=_never_mapped,
     partitioning=partition.Partitioning(lambda name, config: {"rows": 2, "groups": 1}),
 )

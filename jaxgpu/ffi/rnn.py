@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ BACKWARD = "jaxgpu_rnn_backward_v1"
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}  # Column blocks in the weights.
 SLOTS = GATES | {"gru": 4}  # Pre-activations: a GRU keeps the halves of its third gate apart.
+MOST_GATES = 4
 
 _UNIT_ALIGNMENT = 8
 _WIDE_PITCHES = range(33, 2561)
@@ -39,11 +40,21 @@ def pitch_of(hidden: int) -> int:
     return round_up(hidden, _UNIT_ALIGNMENT)
 
 
+class GeneratedCell(NamedTuple):
+    """As in cc/rnn/device/problem.h."""
+
+    gates: int
+    carried: int
+    registers: int
+    instructions: int
+    bytes: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
     """One launch: N groups of R directions, each B rows of T steps with H units."""
 
-    cell: str
+    cell: str | GeneratedCell  # A generated one is called through ffi/scan.py.
     dtype: np.dtype[Any]
     tokens: tuple[int, ...]  # [N, T, B] or [N, B, T]
     directions: int
@@ -71,6 +82,14 @@ class Recurrence:
     def layers(self) -> int:
         return self.tokens[0] * self.directions
 
+    @property
+    def gates(self) -> int:
+        return GATES[self.cell] if isinstance(self.cell, str) else self.cell.gates
+
+    @property
+    def slots(self) -> int:
+        return SLOTS[self.cell] if isinstance(self.cell, str) else self.cell.gates
+
     # These two kernels need scratch that stored programs may lack, so an attribute permits each.
 
     @property
@@ -93,8 +112,10 @@ class Recurrence:
 
     def workspace_bytes(self, *, backward: bool) -> int:
         """The most that any permitted kernel needs. Their tiling headers have the same sums."""
-        size, gates, pitch = self.dtype.itemsize, GATES[self.cell], self.pitch
-        needed: int = 0 if backward else 2 * self.layers * self.batch * pitch * size  # h, twice
+        size, gates, pitch = self.dtype.itemsize, self.gates, self.pitch
+        is_stock, units = isinstance(self.cell, str), self.layers * self.batch * pitch
+        operands = (0 if is_stock else gates) if backward else 1
+        needed: int = 2 * operands * units * size
         if self._may_stream:
             transposed_weights = 0 if backward else gates * pitch * pitch * size
             needed += self.layers * (transposed_weights + 32 * ceil_div(self.batch, 64))
@@ -103,11 +124,11 @@ class Recurrence:
             teams = min_dim(self.layers * ceil_div(self.batch, 32), most_teams)
             slabs = ceil_div(pitch, 32) * (gates if backward else 1)
             needed = max_dim(needed, teams * _RING_SLOTS * 32 * slabs * (72 if size == 4 else 64))
-        return needed
+        return needed if isinstance(self.cell, str) else needed + 4 * self.cell.carried * units
 
     def residuals(self) -> Shapes:
         shapes = {
-            "preactivations": self._per_token(self.pitch, SLOTS[self.cell]),
+            "preactivations": self._per_token(self.pitch, self.slots),
             "h_before": self._per_token(self.pitch),
         }
         if self.cell == "lstm":
@@ -129,12 +150,12 @@ class Recurrence:
         )
 
     def backward(self, operands: Arrays, *, d_bias: bool, d_reset: bool) -> Arrays:
-        results = {"d_projection": self._per_token(GATES[self.cell], self.pitch)}
+        results = {"d_projection": self._per_token(self.gates, self.pitch)}
         if self.cell == "gru":
             results["d_recurrent"] = results["d_projection"]
         results |= self._states("d_initial_")
         if d_bias:
-            results["d_bias"] = self._per_row(SLOTS[self.cell], self.pitch)
+            results["d_bias"] = self._per_row(self.slots, self.pitch)
         if d_reset:
             results |= self._states("d_reset_")
         scratch = self.workspace_bytes(backward=True)
@@ -144,9 +165,12 @@ class Recurrence:
         return schedules.cheapest(self.plans(device, backward=backward))
 
     def plans(self, device: Device, *, backward: bool) -> schedules.Priced[RnnPlan]:
+        cell: Any = {"cell": self.cell}
+        if not isinstance(self.cell, str):
+            cell = {"cell": "generated", "generated": self.cell}
         plans: schedules.Priced[RnnPlan] = loader.extension().rnn_plans(
             device,
-            cell=self.cell,
+            **cell,
             dtype=self.dtype.name,
             layers=self.layers,
             steps=self.steps,
@@ -161,8 +185,7 @@ class Recurrence:
         )
         return plans
 
-    def explain(self, device: Device, *, backward: bool) -> str:
-        plan = self.plan(device, backward=backward)
+    def explain(self, device: Device, plan: RnnPlan) -> str:
         arithmetic = ", in three TF32 products" if self.tf32x3 else ""
         of = "Hopper " if device.instructions == "hopper" and not self.portable else ""
         if plan.kernel == "tiny":
@@ -198,12 +221,21 @@ class Recurrence:
 
     def _attributes(self, *, backward: bool) -> dict[str, Any]:
         forced = schedules.attributes("rnn", functools.partial(self.plans, backward=backward))
-        return forced | {
-            "cell": self.cell,
-            "hidden": np.int64(self.hidden),
-            "time_major": self.time_major,
-            "reverse": self.reverse,
-            "cell_clip": np.float32(math.inf if self.cell_clip is None else self.cell_clip),
+        return (
+            forced
+            | self.limits()
+            | {
+                "cell": self.cell,
+                "hidden": np.int64(self.hidden),
+                "time_major": self.time_major,
+                "reverse": self.reverse,
+                "cell_clip": np.float32(math.inf if self.cell_clip is None else self.cell_clip),
+            }
+        )
+
+    def limits(self) -> dict[str, Any]:
+        """The attributes that say which kernels the planner may choose."""
+        return {
             "portable": self.portable,
             "tensor_cores": self.tensor_cores,
             "split": self.tf32x3,  # Stored programs fix this name.

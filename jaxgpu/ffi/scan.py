@@ -11,35 +11,40 @@ import jax
 import numpy as np
 
 from jaxgpu.ffi.call import Arrays, Shapes, custom_call
+from jaxgpu.ffi.rnn import GeneratedCell, Recurrence
 
 LOOP = "jaxgpu_scan_v1"
 FITS = "jaxgpu_scan_fits_v1"
 
 MAX_BUFFERS = 250
+MAX_STRAND_BUFFERS = 64
 MAX_SIZE = 2**30
 
 
 class Needs(NamedTuple):
     headers: str  # Their digest.
-    needs_ampere: bool
-    shared_bytes: int
-    cluster_blocks: int  # 0 for a launch without clusters.
-    waiting_blocks: int  # 0 for a launch that is not cooperative.
+    needs_ampere: bool = False
+    shared_bytes: int = 0
+    cluster_blocks: int = 0  # 0 for a launch without clusters.
+    waiting_blocks: int = 0  # 0 for a launch that is not cooperative.
 
 
-class Launch(NamedTuple):
+class Code(NamedTuple):
     name: str
     source: str
+    steps: int
+    is_guarded: bool  # Whether it stands in a branch that is taken only if it `fits`.
+
+
+class Grid(NamedTuple):
     portable: bool
     team_blocks: int
     threads: int
     teams: int
     launch_teams: int  # The most in one launch.
-    steps: int
-    is_guarded: bool  # Whether it stands in a branch that is taken only if it `fits`.
 
 
-def attributes(*parts: Needs | Launch) -> dict[str, Any]:
+def attributes(*parts: Needs | Code | Grid | GeneratedCell) -> dict[str, Any]:
     items = (item for part in parts for item in part._asdict().items())
     return {name: np.int64(value) if type(value) is int else value for name, value in items}
 
@@ -52,8 +57,38 @@ def fits(needs: Needs) -> jax.Array:
 
 
 def loop(
-    needs: Needs, launch: Launch, operands: Sequence[jax.Array], results: Shapes, post_bytes: int
+    needs: Needs,
+    code: Code,
+    grid: Grid,
+    operands: Sequence[jax.Array],
+    results: Shapes,
+    post_bytes: int,
 ) -> Arrays:
-    """The kernel knows its buffers by their order."""
-    named = {f"operand{i}": operand for i, operand in enumerate(operands)}
-    return custom_call(LOOP, named, results, attributes(needs, launch), post_bytes)
+    """Runs source that is a whole kernel."""
+    return custom_call(
+        LOOP, _in_order(operands), results, attributes(needs, code, grid), post_bytes
+    )
+
+
+def strand(
+    needs: Needs,
+    code: Code,
+    recurrence: Recurrence,
+    w_hh: jax.Array,
+    operands: Sequence[jax.Array],
+    results: Shapes,
+    *,
+    backward: bool,
+    **forced: Any,
+) -> Arrays:
+    """Runs source that is a cell, in one of the stock cells' kernels."""
+    assert isinstance(recurrence.cell, GeneratedCell)
+    own = attributes(needs, code, recurrence.cell) | recurrence.limits() | forced
+    own |= {"rows": np.int64(recurrence.batch), "backward": backward}
+    scratch = recurrence.workspace_bytes(backward=backward)
+    return custom_call(LOOP, {"w_hh": w_hh} | _in_order(operands), results, own, scratch)
+
+
+def _in_order(operands: Sequence[jax.Array]) -> Arrays:
+    """Generated source knows its buffers by their order."""
+    return {f"operand{i}": operand for i, operand in enumerate(operands)}

@@ -26,6 +26,10 @@ def elman(scan, w, x, **options):
     return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, x[0], x, **options)[1]
 
 
+def chained(scan, w, x):
+    return scan(lambda h, x: (jnp.tanh(jnp.tanh(h @ w) @ w + x),) * 2, x[0], x)[1]
+
+
 def small():
     rng = np.random.default_rng(0)
     return [np.float32(rng.uniform(-0.4, 0.4, shape)) for shape in ((16, 16), (9, 4, 16))]
@@ -128,13 +132,15 @@ class RoutingTest(harness.TestCase):
 
     @parameterized.parameters(("A100", "cuda"), ("H100", "portable"))
     def test_without_clusters_blocks_are_linked_through_l2(self, card, implementation):
-        run = functools.partial(elman, fused.by_kernels(implementation))
-        (line,) = jaxgpu.explain(run, like(1024, 1024), like(200, 8, 1024), gpu=card)
-        self.assertIn("linked through L2", line)
+        for cell, link in (chained, "linked through L2"), (elman, "linked through L2|wide kernel"):
+            run = functools.partial(cell, fused.by_kernels(implementation))
+            (line,) = jaxgpu.explain(run, like(1024, 1024), like(200, 8, 1024), gpu=card)
+            self.assertRegex(line, link)
 
-    def test_the_workspace_is_what_the_call_is_given(self):
+    @parameterized.parameters(elman, chained)
+    def test_the_workspace_is_what_the_call_is_given(self, cell):
         run, arguments = (
-            functools.partial(elman, fused.by_kernels("portable")),
+            functools.partial(cell, fused.by_kernels("portable")),
             (like(1024, 1024), like(9, 8, 1024)),
         )
         (line,) = harness.custom_calls(run, *arguments)[calls.LOOP]
@@ -165,11 +171,15 @@ class RoutingTest(harness.TestCase):
         ("inside", lambda fn: jaxgpu.fuse_scans(jaxgpu.with_precision(fn, "ieee")), "Fma"),
     )
     def test_precision_reaches_both_passes(self, wrap, sums):
-        run = wrap(functools.partial(elman, lax.scan))
-        lines = harness.custom_calls(jax.grad(lambda *a: run(*a).sum()), *TYPICAL)[calls.LOOP]
-        self.assertLen(lines, 2)
-        for line in lines:
-            self.assertRegex(line, rf"using T = float;\S* +using Sums = {sums}Sums")
+        flags = f"split = {sums == 'Tf32x3'},.* tensor_cores = {sums != 'Fma'}".lower()
+        in_source = rf"using T = float;\S* +using Sums = {sums}Sums"
+        for cell, wanted in (chained, in_source), (elman, f"{flags}|{in_source}"):
+            run = wrap(functools.partial(cell, lax.scan))
+            train = jax.grad(lambda *arguments, run=run: run(*arguments).sum())
+            lines = harness.custom_calls(train, *TYPICAL)[calls.LOOP]
+            self.assertLen(lines, 2)
+            for line in lines:
+                self.assertRegex(line, wanted)
 
     def test_names_never_reach_the_source(self):
         def run(w, x):

@@ -23,6 +23,7 @@ import harness
 import jaxgpu
 import rnn_tilings
 import scan_plans
+import strand_plans
 import tokens_problem
 from jaxgpu.ffi import loader
 from jaxgpu.ffi.rnn import GATES, SLOTS
@@ -169,7 +170,8 @@ def run_loop(case):
 def loop_jobs():
     has_clusters = any(loader.query(jax.devices()[0]).clusters)
     cases = (case for case in scan_plans.CASES if has_clusters or case.link != "cluster")
-    return [functools.partial(run_loop, case) for case in cases]
+    strands = strand_plans.CASES if harness.ON_HOPPER else ()
+    return [functools.partial(run_loop, case) for case in (*cases, *strands)]
 
 
 def describe(job):

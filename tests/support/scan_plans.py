@@ -65,11 +65,8 @@ class Case:
 
     def forced(self, device):
         def is_wanted(plan):
-            return (plan.link, plan.layout.blocks, plan.layout.rows) == (
-                self.link,
-                self.blocks,
-                self.rows,
-            )
+            sizes = self.blocks, self.rows
+            return plan.link == self.link and (plan.layout.blocks, plan.layout.rows) == sizes
 
         return schedules.forced(
             "scan", device.portable() if self.link == "l2" else device, is_wanted

@@ -73,6 +73,8 @@ class ForwardStrand {
     if (cursor_.inside()) load_states<Cell>(state_, args_.final, cursor_.state_offset() + unit_);
   }
 
+  __device__ void pause(bool) const { store_state(); }
+
   __device__ void store_state() const {
     if (cursor_.inside()) store_states<Cell>(state_, args_.final, cursor_.state_offset() + unit_);
   }
@@ -124,8 +126,8 @@ class ForwardStrand {
     }
   }
 
-  // The next step's matrix operand.
-  __device__ Packed<T, V> h() const {
+  // The next step's, which is h.
+  __device__ Packed<T, V> operand(int) const {
     return Packed<T, V>::from([&](int i) { return state_[i].h; });
   }
 
@@ -161,7 +163,9 @@ class ForwardStrand {
     load_states<Cell>(reset_state_, args_.reset_state, cursor_.state_offset() + unit_);
   }
 
-  __device__ const Cursor& cursor() const { return cursor_; }
+  // Whether the thread's place exists, and where its row starts in an array of [N, R, B, H].
+  __device__ bool inside() const { return cursor_.inside(); }
+  __device__ int64_t state_offset() const { return cursor_.state_offset(); }
 
  private:
   __device__ int pitch() const { return args_.problem.pitch; }

@@ -7,13 +7,20 @@
 
 namespace jaxgpu::rnn {
 
-enum class CellKind { kLstm, kGru, kTanh, kRelu };
+enum class CellKind { kLstm, kGru, kTanh, kRelu, kGenerated };
+
+// Going forward, the product takes one vector to G of them. Going back, it takes G vectors to one.
+// A generated cell has the pass that its product's shape implies, whatever it computes.
 enum class Pass { kForward, kBackward };
+
+// The vectors that go into the product, and those that come out of it.
+constexpr int operand_count(Pass pass, int gates) { return pass == Pass::kForward ? 1 : gates; }
+constexpr int sum_count(Pass pass, int gates) { return pass == Pass::kForward ? gates : 1; }
 
 // How the recurrent product is taken. kTf32x3 is three TF32 products, and is for float32 alone.
 enum class Arithmetic { kTensorCore, kTf32x3, kFma };
 
-// Column blocks in the weights.
+// Column blocks in a stock cell's weights.
 constexpr int gate_count(CellKind cell) {
   return cell == CellKind::kLstm ? 4 : cell == CellKind::kGru ? 3 : 1;
 }
@@ -23,6 +30,17 @@ constexpr int slot_count(CellKind cell) { return cell == CellKind::kGru ? 4 : ga
 
 // Arrays hold `hidden` units padded to a multiple of this, so that every row is 16-byte aligned.
 inline constexpr int kUnitAlignment = 8;
+
+inline constexpr int kMostGates = 4;
+
+// What the host knows of a cell that jaxgpu/_scan wrote. All but `gates` count for one unit.
+struct GeneratedCell {
+  int gates;
+  int carried;       // Words that outlast the product.
+  int registers;     // Words that a thread holds at once.
+  int instructions;  // In a step.
+  int bytes;         // That a step reads and writes.
+};
 
 struct Problem {
   CellKind cell;
@@ -36,6 +54,10 @@ struct Problem {
   bool time_major;
   bool reverse;
   float cell_clip;  // Infinity for none.
+  GeneratedCell generated = {};
+
+  constexpr bool is_generated() const { return cell == CellKind::kGenerated; }
+  constexpr int gates() const { return is_generated() ? generated.gates : gate_count(cell); }
 
   // One set of recurrent weights each.
   int64_t layers() const { return int64_t{groups} * directions; }
@@ -104,6 +126,19 @@ struct BackwardArgs {
   float* d_bias;       // [N, R, B, S, H], optional. Summed over time; the caller sums the batch.
   States<float> d_initial;
   States<float> d_reset_state;  // optional
+};
+
+// A generated cell reads and writes arrays of its own. jaxgpu/ffi/scan.py repeats their limit.
+template <Pass kPass_>
+struct GeneratedArgs {
+  static constexpr Pass kPass = kPass_;
+  static constexpr size_t kMostBuffers = 64;
+
+  Problem problem;
+  const void* w_hh;
+  Masks masks;        // None. The cell applies its own.
+  uint32_t* carried;  // [words, N, B, H], for the kernels that keep nothing on chip.
+  void* buffers[kMostBuffers];
 };
 
 }  // namespace jaxgpu::rnn

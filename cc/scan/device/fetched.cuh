@@ -1,37 +1,55 @@
-// A value that is loaded in one step and read in a later one.
+// Adjacent values that are loaded in one step and read in a later one.
 #pragma once
 
-#include "common/device/packed.cuh"
+#include "common/device/memory.cuh"
 
 namespace jaxgpu::scan {
 
-// It stays as it is in memory, in a whole register, until it is read. Otherwise the compiler packs
-// or moves a narrow value at once, by an instruction that waits for the load.
-template <class T>
+// They stay as they are in memory, in whole registers, until they are read. Otherwise the compiler
+// packs or moves a narrow value at once, by an instruction that waits for the load.
+template <class T, int N = 1>
 class Fetched {
+  static constexpr int kBytes = N * sizeof(T);
+
  public:
   __device__ void load(const T* from) {
-    if constexpr (sizeof(T) == 1) {
-      asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(word_) : "l"(from));
-    } else if constexpr (sizeof(T) == 2) {
-      asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(word_) : "l"(from));
+    static_assert(N == 1);
+    if constexpr (kBytes == 1) {
+      asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(raw_.words[0]) : "l"(from));
+    } else if constexpr (kBytes == 2) {
+      asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(raw_.words[0]) : "l"(from));
     } else {
-      word_ = bit_cast<uint32_t>(load_constant(from));
+      raw_.words[0] = bit_cast<uint32_t>(load_constant(from));
     }
   }
 
-  __device__ auto value() const {
-    if constexpr (sizeof(T) == 1) {
-      return word_ != 0;
-    } else if constexpr (sizeof(T) == 2) {
-      return T::of_pair(word_, false);
+  // It keeps its values when `condition` is false.
+  __device__ void load_if(bool condition, const T* from) {
+    if constexpr (kBytes == 1) {
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2]; }"
+                   : "+r"(raw_.words[0])
+                   : "r"(int{condition}), "l"(from));
+    } else if constexpr (kBytes == 2) {
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
+                   : "+r"(raw_.words[0])
+                   : "r"(int{condition}), "l"(from));
     } else {
-      return bit_cast<T>(word_);
+      jaxgpu::load_if(condition, raw_, from);
+    }
+  }
+
+  __device__ auto value(int i = 0) const {
+    if constexpr (sizeof(T) == 1) {
+      return (N == 1 ? raw_.words[0] : raw_.words[0] >> 8 * i & 0xff) != 0;
+    } else if constexpr (sizeof(T) == 2) {
+      return T::of_pair(raw_.words[i / 2], i % 2);
+    } else {
+      return bit_cast<T>(raw_.words[i]);
     }
   }
 
  private:
-  uint32_t word_;
+  Packed<float, (kBytes + 3) / 4> raw_;
 };
 
 }  // namespace jaxgpu::scan

@@ -5,6 +5,7 @@
 #include "common/device/integer.h"
 #include "common/device/packed.cuh"
 #include "scan/device/arguments.h"
+#include "scan/device/arrays.cuh"
 
 namespace jaxgpu::scan {
 
@@ -23,10 +24,10 @@ __device__ __forceinline__ void clear_shared() {
   __syncthreads();
 }
 
-// `Index` holds the place of any value in the loop's arrays, which have `kAllRows` rows.
-template <int kBlocks_, int kRows_, int kLanes_, int kThreads_, int kGroups, int kAllRows,
-          bool kReverse, class Index>
+template <int kBlocks_, int kRows_, int kLanes_, int kThreads_, class Arrays>
 class Team {
+  static constexpr int kGroups = Arrays::kGroups, kAllRows = Arrays::kRows;
+
  public:
   static constexpr int kBlocks = kBlocks_, kRows = kRows_, kLanes = kLanes_, kThreads = kThreads_;
   static_assert(kRows * kLanes % kWarpSize == 0, "a warp works as a whole, or not at all");
@@ -47,14 +48,10 @@ class Team {
   __device__ int group() const { return group_; }
   __device__ bool has_row() const { return has_row_; }
 
-  // A place in this thread's row, in an array of [steps, groups, rows, width] that may lack axes.
-  template <class T, int64_t kWidth, bool kHasSteps, bool kHasGroups, bool kHasRows>
-  __device__ T* at(int buffer, int step, int place) const {
-    constexpr Index kRowsHere = kHasRows ? kAllRows : 1;
-    constexpr Index kStride = (kHasGroups ? kGroups : 1) * kRowsHere * kWidth;
-    const Index time = !kHasSteps ? 0 : kReverse ? a_.steps - 1 - step : step;
-    const Index line = (kHasGroups ? group_ : 0) * kRowsHere + (kHasRows ? row_ : 0);
-    return static_cast<T*>(a_.buffers[buffer]) + (time * kStride + (line * Index{kWidth} + place));
+  // A place in this thread's row.
+  template <class Array>
+  __device__ auto* at(int buffer, int step, int place) const {
+    return Arrays::template at<Array>(a_.buffers[buffer], a_.steps, step, group_, row_, place);
   }
 
  private:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from jaxgpu._scan import ir, operations
+from jaxgpu._scan import ir
 from jaxgpu._scan.kernel import phases
 from jaxgpu._scan.kernel.exchanges import Exchange
 from jaxgpu._scan.kernel.layout import GRANULE, WARP, Layout
@@ -93,8 +93,9 @@ def _instructions(cell: ir.Cell) -> list[tuple[collections.Counter[int], collect
     def count(nodes: Iterable[ir.Node], accessed: Iterable[ir.Node]) -> collections.Counter[int]:
         found: collections.Counter[int] = collections.Counter()
         for node in nodes:
-            is_map = isinstance(node, ir.Map)
-            found[node.width] += _of_map(node) if is_map else _ACCESS_INSTRUCTIONS
+            found[node.width] += (
+                node.instructions if isinstance(node, ir.Map) else _ACCESS_INSTRUCTIONS
+            )
         for node in accessed:
             found[node.width] += _ACCESS_INSTRUCTIONS
         return found
@@ -119,12 +120,6 @@ def _step_bytes(cell: ir.Cell, layout: Layout) -> int:
             *((s.node, s.array) for s in cell.stores if s.array.has_steps),
         )
     )
-
-
-def _of_map(node: ir.Node) -> int:
-    assert isinstance(node, ir.Map)
-    is_coarse = node.operation in operations.COARSE and node.option
-    return 3 if is_coarse else operations.ELEMENTWISE.get(node.operation, 2)
 
 
 def _reading(exchange: Exchange, layout: Layout) -> float:

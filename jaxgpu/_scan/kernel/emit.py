@@ -1,14 +1,13 @@
-"""Writes a plan's kernel. Every name in it is a letter and a number, so no user's text gets in."""
+"""Writes the whole kernel of a cell, in the shape that its plan gives it."""
 
-import contextlib
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxgpu._scan import ir
 from jaxgpu._scan.kernel import phases
 from jaxgpu._scan.kernel.exchanges import Exchange
+from jaxgpu._scan.kernel.lines import Lines, Source
 from jaxgpu._scan.kernel.plan import Plan
 from jaxgpu._scan.kernel.products import Multiplication
 from jaxgpu._scan.kernel.spelling import Spelling, held_type, stored_type
@@ -20,11 +19,6 @@ _MOST_UNROLLED_NODES = 1000
 _FETCHES_IN_L2 = 4
 
 
-class Source(NamedTuple):
-    name: str
-    text: str
-
-
 def buffers_of(plan: Plan) -> list[Any]:
     """The kernel's operands, which are arrays and the weights of products, and then its results."""
     weights = {w for node in plan.cell.nodes if isinstance(node, ir.Product) for w in node.weights}
@@ -33,26 +27,24 @@ def buffers_of(plan: Plan) -> list[Any]:
 
 
 def source(plan: Plan) -> Source:
-    text = _Writer(plan).write()
-    name = f"loop_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-    return Source(f"{name}::kernel", f"namespace jaxgpu::scan::{name} {{\n{text}}}\n")
+    name, text = _Writer(plan).write().in_namespace("loop")
+    return Source(f"{name}::kernel", text)
 
 
-class _Writer:
+class _Writer(Lines):
     def __init__(self, plan: Plan) -> None:
+        super().__init__()
         self.plan, self.cell, self.layout = plan, plan.cell, plan.layout
         self.spell = Spelling(plan, buffers_of(plan))
         self.phases, self.loads = phases.phases_of(self.cell), phases.loads_of(self.cell)
         self.is_staged = phases.is_staged(self.cell, self.layout)
-        self.lines: list[str] = []
-        self.indent = 0
         ahead = (
             _LOADS_IN_FLIGHT // max(len(self.loads), 1),
             _MOST_UNROLLED_NODES // len(self.cell.nodes),
         )
         self.ahead = 1 if plan.exchanges else max(1, min(*ahead, _MOST_STEPS_AHEAD))
 
-    def write(self) -> str:
+    def write(self) -> Lines:
         self.add(*self.spell.types(), "")
         head = f"__global__ void __launch_bounds__({self.layout.threads}, 1) kernel"
         with self.block(f"{head}(const __grid_constant__ Arguments a)"):
@@ -72,18 +64,7 @@ class _Writer:
                 self.store((s for s in self.cell.stores if not s.array.has_steps), "0")
             if self.plan.link != "block":
                 self.add("link.close();")
-        return "\n".join(self.lines) + "\n"
-
-    def add(self, *lines: str) -> None:
-        self.lines += ["  " * self.indent + line for line in lines]
-
-    @contextlib.contextmanager
-    def block(self, head: str, tail: str = "") -> Iterator[None]:
-        self.add(f"{head} {{")
-        self.indent += 1
-        yield
-        self.indent -= 1
-        self.add("}" + tail)
+        return self
 
     def each(self, nodes: Iterable[ir.Node]) -> Iterator[tuple[Any, int, str]]:
         """Every value that a thread has of these nodes, with its variable."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from jaxgpu._scan import ir
-from jaxgpu._scan.kernel import cost, exchanges, phases
+from jaxgpu._scan.kernel import cost, exchanges, phases, strand
 from jaxgpu._scan.kernel.layout import GRANULE, Layout, power_of_two
 from jaxgpu._scan.kernel.plan import Link, Plan, place
 from jaxgpu.ffi import scan, schedules
@@ -16,15 +16,20 @@ from jaxgpu.ffi.sizes import ceil_div
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
 
+AnyPlan: TypeAlias = Plan | strand.StrandPlan
+
 MOST_STATEMENTS = 6000  # One for each value that a thread has of each node.
 _MOST_ROWS = 32
 
 
 @functools.lru_cache(64)
-def plans(cell: ir.Cell, device: Device) -> schedules.Priced[Plan]:
-    """There is none if the cell is too large for the device."""
+def plans(cell: ir.Cell, device: Device) -> schedules.Priced[AnyPlan]:
+    """There is none if the cell is too large for the device.
+
+    A strand's come first, so that each has the number by which the handler knows it.
+    """
     fitting = (p for p in _candidates(cell, device) if p and _can_be_launched(p))
-    return [(plan, cost.cycles(plan, device)) for plan in fitting]
+    return [*strand.plans(cell, device), *((plan, cost.cycles(plan, device)) for plan in fitting)]
 
 
 def _candidates(cell: ir.Cell, device: Device) -> Iterator[Plan | None]:

@@ -28,13 +28,19 @@ _MOST_SUM_REGISTERS = 48
 _MOST_TILES = 8
 
 
+def dtype_of(mode: str) -> np.dtype[Any]:
+    """The type in which a product takes its operands."""
+    dtype: np.dtype[Any] = np.dtype({"fp16": np.float16, "bf16": jnp.bfloat16}.get(mode, "f4"))
+    return dtype
+
+
 class Arithmetic(NamedTuple):
     dtype: np.dtype[Any]
     sums: str  # "Mma", "Tf32x3" or "Fma", as in cc/scan/device/accumulators.cuh.
 
     @classmethod
     def of(cls, mode: str, device: Device) -> Arithmetic:
-        dtype = np.dtype({"fp16": np.float16, "bf16": jnp.bfloat16}.get(mode, np.float32))
+        dtype = dtype_of(mode)
         if mode == "ieee" or (device.instructions == "turing" and mode != "fp16"):
             return cls(dtype, "Fma")
         return cls(dtype, "Tf32x3" if mode == "tf32x3" else "Mma")

@@ -37,15 +37,38 @@ def stored_type(dtype: np.dtype[Any]) -> str:
 
 def _literal(value: Any) -> str:
     if value.dtype == np.bool:
-        return _arguments(bool(value))
+        return arguments(bool(value))
     if value.dtype == operations.RANKED:
         return f"lax::complex_({_literal(value.real)}, {_literal(value.imag)})"
     bits = f"{int(value.view(np.uint32)):#x}u"
     return f"bit_cast<{held_type(value.dtype)}>({bits})"
 
 
-def _arguments(*values: Any) -> str:
+def arguments(*values: Any) -> str:
     return ", ".join(str(v).lower() if isinstance(v, bool) else str(v) for v in values)
+
+
+def arrays(cell: ir.Cell) -> str:
+    largest = max(math.prod(cell.shape_of(own)) for own in (*cell.inputs, *cell.outputs))
+    index = "uint32_t" if largest < 2**31 else "int64_t"
+    return f"Arrays<{arguments(cell.groups, cell.rows, cell.reverse, index)}>"
+
+
+def array(own: ir.Array) -> str:
+    axes = own.has_steps, own.has_groups, own.has_rows
+    return f"Array<{arguments(stored_type(own.dtype), own.width, *axes)}>"
+
+
+def elementwise(node: ir.Node, operands: Sequence[str], buffer: Callable[[ir.Array], str]) -> str:
+    """One value of a `Constant`, a `LookUp` or a `Map`."""
+    if isinstance(node, ir.Constant):
+        return _literal(node.value)
+    if isinstance(node, ir.LookUp):
+        table = f"static_cast<{stored_type(node.table.dtype)}*>({buffer(node.table)})"
+        return f"load_constant({table} + std::clamp({operands[0]}, 0, {node.table.width - 1}))"
+    assert isinstance(node, ir.Map)
+    option = held_type(node.dtype) if "convert" in node.operation else node.option
+    return f"lax::{node.operation}_{f'<{option}>' if option else ''}({arguments(*operands)})"
 
 
 def _folded_as(partials: Partials) -> np.dtype[Any]:
@@ -100,10 +123,8 @@ class Spelling:
 
     def types(self) -> Iterator[str]:
         plan, layout = self.plan, self.layout
-        cell, team = plan.cell, (layout.blocks, layout.rows, layout.lanes, layout.threads)
-        largest = max(math.prod(cell.shape_of(array)) for array in (*cell.inputs, *cell.outputs))
-        arrays = cell.groups, cell.rows, cell.reverse, "uint32_t" if largest < 2**31 else "int64_t"
-        yield f"using Blocks = Team<{_arguments(*team, *arrays)}>;"
+        team = layout.blocks, layout.rows, layout.lanes, layout.threads
+        yield f"using Blocks = Team<{arguments(*team, arrays(plan.cell))}>;"
         for width in sorted({node.width for node in plan.cell.nodes}):
             yield f"using U{width} = Units<Blocks, {width}, {layout.share(width)}>;"
         if plan.link == "cluster":
@@ -112,11 +133,11 @@ class Spelling:
             yield f"using Link = L2Link<Blocks, {plan.post_bytes}>;"
         for parcel, (inbox, slot_bytes, posts) in plan.parcels.items():
             places = parcel.reach, parcel.chunk_bytes, inbox, slot_bytes, parcel.is_scattered, posts
-            yield f"using {self.names[parcel]} = Parcel<Blocks, {_arguments(*places)}>;"
+            yield f"using {self.names[parcel]} = Parcel<Blocks, {arguments(*places)}>;"
         for p in dict.fromkeys(self.partials.values()):
             held = held_type(_folded_as(p))
             form = self.names[p.parcel], held, f"lax::{p.operation}_<{held}>", p.per_chunk
-            yield f"using {self.names[p]} = Partials<Blocks, {_arguments(*form)}>;"
+            yield f"using {self.names[p]} = Partials<Blocks, {arguments(*form)}>;"
         for m in plan.weights:
             yield from self._shape(m)
 
@@ -152,29 +173,22 @@ class Spelling:
 
     def multiplier(self, m: Multiplication) -> str:
         has_groups = any(w.has_groups for member in m.members for w in member.weights)
-        arguments = f"a.buffers[{self.buffers[m]}], {'team.group()' if has_groups else 0}"
-        form = _arguments("Blocks", self.names[m], self.plan.pins_places)
-        return f"const Multiplier<{form}> {self.names[m].lower()}({arguments});"
+        given = f"a.buffers[{self.buffers[m]}], {'team.group()' if has_groups else 0}"
+        form = arguments("Blocks", self.names[m], self.plan.pins_places)
+        return f"const Multiplier<{form}> {self.names[m].lower()}({given});"
 
-    def address(self, array: ir.Array, places: ir.Lattice, node: ir.Node, v: int, step: str) -> str:
-        form = (
-            stored_type(array.dtype),
-            array.width,
-            array.has_steps,
-            array.has_groups,
-            array.has_rows,
-        )
+    def address(self, own: ir.Array, places: ir.Lattice, node: ir.Node, v: int, step: str) -> str:
         unit, start = f"{self.units(node)}::unit({v})", places.start
         place = f"{unit} * {places.step}"
         if places.run < node.width:
             place = f"{unit} / {places.run} * {places.jump} + {unit} % {places.run} * {places.step}"
         if min(places.step, places.jump) < 0:
             place, start = f"{start} + {place}", 0
-        return f"team.at<{_arguments(*form)}>({self.buffers[array]}, {step}, {place}) + {start}"
+        return f"team.at<{array(own)}>({self.buffers[own]}, {step}, {place}) + {start}"
 
     def route(self, parcel: Parcel) -> str:
         name = self.names[parcel]
-        pin = _arguments(self.plan.pins_places)
+        pin = arguments(self.plan.pins_places)
         return f"const auto route_{name} = Link::Route<{name}>::of<{pin}>(threadIdx.x);"
 
     def operand_writes(self, operand: Operand) -> Iterator[str]:
@@ -184,7 +198,7 @@ class Spelling:
             self.layout.lanes,
         )
         unit_bytes = self.layout.rows * operand.dtype.itemsize
-        write = f"write_operand<{_arguments(dtype, operand.is_rounded)}>"
+        write = f"write_operand<{arguments(dtype, operand.is_rounded)}>"
 
         def place(k: str) -> str:
             return f"{parcel}::own(0) + operand_offset<Blocks, {dtype}>({k})"
@@ -197,25 +211,16 @@ class Spelling:
                 yield f"{write}({exists}, {start} + {own}, {self.value(term, v)});"
 
     def expression(self, node: ir.Node, v: int) -> str:
-        if isinstance(node, ir.Constant):
-            return _literal(node.value)
         if isinstance(node, ir.Load):
             return f"load_constant({self.address(node.array, node.places, node, v, '0')})"
-        if isinstance(node, ir.LookUp):
-            buffer = f"a.buffers[{self.buffers[node.table]}]"
-            table = f"static_cast<{stored_type(node.table.dtype)}*>({buffer})"
-            index = f"std::clamp({self.value(node.index, v)}, 0, {node.table.width - 1})"
-            return f"load_constant({table} + {index})"
         if isinstance(node, ir.Product):
             return " + ".join(
                 self._sum(product, column, node, v) for product, column in self.sums[node]
             )
         if isinstance(node, ir.Reduce):
             return self._reduced(node, v)
-        assert isinstance(node, ir.Map)
-        option = held_type(node.dtype) if "convert" in node.operation else node.option
-        arguments = ", ".join(self.value(argument, v) for argument in node.arguments)
-        return f"lax::{node.operation}_{f'<{option}>' if option else ''}({arguments})"
+        operands = [self.value(operand, v) for operand in node.operands]
+        return elementwise(node, operands, lambda table: f"a.buffers[{self.buffers[table]}]")
 
     def _sum(self, m: Multiplication | Ragged, column: int, node: ir.Product, v: int) -> str:
         if isinstance(m, Ragged):
@@ -238,10 +243,10 @@ class Spelling:
         column = f"{parcel}::me() * {self.layout.share(node.width)} + {units}::in_block({v})"
         last = products.heads_in_reach(node, r.operand.parcel.reach, self.layout) - 1
         first = f"std::min(({column}) / {node.width // node.heads}, {last}) * {depth}"
-        form = _arguments("float", r.array.width, False, r.array.has_groups, False)
+        form = array(ir.Array(np.dtype(np.float32), r.array.width, has_groups=r.array.has_groups))
         weights = f"team.at<{form}>({self.buffers[r]}, 0, {units}::unit({v}))"
-        arguments = _arguments(f"{parcel}::inbox(step)", first, weights)
-        return f"multiply_alone<Blocks, {depth}, {node.width}>({arguments})"
+        given = arguments(f"{parcel}::inbox(step)", first, weights)
+        return f"multiply_alone<Blocks, {depth}, {node.width}>({given})"
 
     def _reduced(self, node: ir.Reduce, v: int) -> str:
         partials = self.partials[node]

@@ -1,9 +1,8 @@
 // A cell thread's part in one round, for the kernels that keep nothing on chip between steps.
 #pragma once
 
-#include "rnn/device/backward_strand.cuh"
-#include "rnn/device/forward_strand.cuh"
 #include "rnn/device/off_chip/stepwise_tiling.h"
+#include "rnn/device/strand.cuh"
 
 namespace jaxgpu::rnn {
 
@@ -18,32 +17,47 @@ struct Factors {
   bool from_the_end;  // A hint: start with the part of the weights that L2 saw last.
 };
 
-// Round 0 takes up the state. Round r multiplies the h that round r - 1 left, and takes step r - 1.
-template <class Cell, class T, int V>
-class ForwardRound {
+// `operand` is the tile's first row, and the next is `operand_pitch` further on.
+template <class T, int kGates, class Args>
+__device__ __forceinline__ Factors<T> factors_of(const Args& args, Place corner, int round,
+                                                 const T* operand, int64_t operand_pitch) {
+  constexpr bool kForward = Args::kPass == Pass::kForward;
+  const Problem& p = args.problem;
+  const int pitch = kGates * p.pitch;
+  const int64_t first_row = int64_t{corner.layer} * p.pitch + (kForward ? 0 : corner.unit);
+  return {static_cast<const T*>(args.w_hh) + first_row * pitch + (kForward ? corner.unit : 0),
+          pitch,
+          p.pitch,
+          operand,
+          operand_pitch,
+          static_cast<int>(p.batch - corner.row),
+          p.pitch - corner.unit,
+          kForward ? p.pitch : pitch,
+          round % 2 == 0};
+}
+
+// Round 0 takes up the state. Round r multiplies the operand that round r - 1 left in the scratch,
+// and takes step r - 1.
+template <class Args, class Cell, class T, int V>
+class StrandRound {
+  using Strand = StrandOf<Args, Cell, T, V>;
+  static constexpr int kOperands = operand_count(Args::kPass, Cell::kGates);
+
  public:
-  __device__ static Factors<T> factors(const ForwardArgs& args, T* scratch, Place corner,
-                                       int round) {
+  __device__ static Factors<T> factors(const Args& args, T* scratch, Place corner, int round) {
     const Problem& p = args.problem;
-    const int pitch = Cell::kGates * p.pitch;
+    const int pitch = kOperands * p.pitch;
     const int64_t first_row = corner.layer * int64_t{p.batch} + corner.row;
-    const T* operand = round == stepwise::first_round(args) ? static_cast<const T*>(args.first_h)
-                                                            : h(p, scratch, round - 1);
-    return {
-        static_cast<const T*>(args.w_hh) + int64_t{corner.layer} * p.pitch * pitch + corner.unit,
-        pitch,
-        p.pitch,
-        operand + first_row * p.pitch,
-        p.pitch,
-        static_cast<int>(p.batch - corner.row),
-        p.pitch - corner.unit,
-        p.pitch,
-        round % 2 == 0};
+    const T* operand = round == stepwise::first_round(args)
+                           ? static_cast<const T*>(stepwise::first_operand(args))
+                           : operand_of(p, scratch, round - 1);
+    return factors_of<T, Cell::kGates>(args, corner, round, operand + first_row * pitch, pitch);
   }
 
-  __device__ ForwardRound(const ForwardArgs& args, T* scratch, Place place, int round)
-      : strand_(args, place, max(round - 1, 0)),
-        h_(h(args.problem, scratch, round) + place.unit),
+  __device__ StrandRound(const Args& args, T* scratch, Place place, int round)
+      : problem_(args.problem),
+        strand_(args, place, max(round - 1, 0)),
+        operand_(operand_of(args.problem, scratch, round) + place.unit),
         round_(round),
         starts_(round <= stepwise::first_round(args)) {}
 
@@ -59,47 +73,47 @@ class ForwardRound {
     if (round_ > 0) {
       strand_.begin(inputs_);
 #pragma unroll
-      for (int gate = 0; gate < Cell::kGates; ++gate) strand_.add_recurrent(gate, sums(gate));
+      for (int gate = 0; gate < sum_count(Args::kPass, Cell::kGates); ++gate) {
+        strand_.add_recurrent(gate, sums(gate));
+      }
       strand_.step();
       strand_.write();
     }
-    strand_.store_state();
-    store_if(strand_.cursor().inside(), strand_.h(), h_ + strand_.cursor().state_offset());
+    strand_.pause(round_ == problem_.steps);
+#pragma unroll
+    for (int gate = 0; gate < kOperands; ++gate) {
+      store_if(strand_.inside(), strand_.operand(gate),
+               operand_ + strand_.state_offset() * kOperands + gate * problem_.pitch);
+    }
   }
 
   __device__ void move_down(int rows) { strand_.move_down(rows); }
 
  private:
-  __device__ static T* h(const Problem& p, T* scratch, int round) {
-    return scratch + (round & 1) * p.layers() * p.batch * p.pitch;
+  __device__ static T* operand_of(const Problem& p, T* scratch, int round) {
+    return scratch + (round & 1) * p.layers() * p.batch * p.pitch * kOperands;
   }
 
-  ForwardStrand<Cell, T, V> strand_;
-  typename ForwardStrand<Cell, T, V>::Inputs inputs_ = {};
-  T* h_;
+  const Problem& problem_;
+  Strand strand_;
+  typename Strand::Inputs inputs_ = {};
+  T* operand_;
   int round_;
   bool starts_;
 };
 
-// Round r multiplies the gradients that round r - 1 wrote, then takes step r if there is one.
+// For a stock cell. Round r multiplies the gradients that round r - 1 wrote, then takes step r if
+// there is one.
 template <class Cell, class T, int V>
 class BackwardRound {
  public:
   __device__ static Factors<T> factors(const BackwardArgs& args, T*, Place corner, int round) {
     const Problem& p = args.problem;
-    const int pitch = Cell::kGates * p.pitch;
     const void* d_recurrent = Cell::kSlots == Cell::kGates ? args.d_projection : args.d_recurrent;
     const Cursor last(p, {}, corner, Pass::kBackward, round - 1);
-    return {
-        static_cast<const T*>(args.w_hh) + (int64_t{corner.layer} * p.pitch + corner.unit) * pitch,
-        pitch,
-        0,
-        last.track<const T>(d_recurrent, Cell::kGates, 0).at(),
-        int64_t{p.time_major ? 1 : p.steps} * p.directions * pitch,
-        static_cast<int>(p.batch - corner.row),
-        p.pitch - corner.unit,
-        pitch,
-        round % 2 == 0};
+    return factors_of<T, Cell::kGates>(
+        args, corner, round, last.track<const T>(d_recurrent, Cell::kGates, 0).at(),
+        int64_t{p.time_major ? 1 : p.steps} * p.directions * (Cell::kGates * p.pitch));
   }
 
   __device__ BackwardRound(const BackwardArgs& args, T*, Place place, int round)
@@ -134,8 +148,8 @@ class BackwardRound {
   bool is_first_, is_last_;
 };
 
-template <Pass kPass, class Cell, class T, int V>
-using Round = std::conditional_t<kPass == Pass::kForward, ForwardRound<Cell, T, V>,
-                                 BackwardRound<Cell, T, V>>;
+template <class Args, class Cell, class T, int V>
+using Round = std::conditional_t<std::is_same_v<Args, BackwardArgs>, BackwardRound<Cell, T, V>,
+                                 StrandRound<Args, Cell, T, V>>;
 
 }  // namespace jaxgpu::rnn

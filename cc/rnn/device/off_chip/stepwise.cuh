@@ -16,9 +16,6 @@ namespace jaxgpu::rnn::stepwise {
 
 extern __shared__ __align__(128) uint8_t shared[];
 
-template <class Product, int V = 1>
-using RoundOf = Round<Product::kPass, typename Product::Cell, typename Product::T, V>;
-
 // Collective. Takes one tile through one round.
 template <class Product, class Args, class Await>
 __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* scratch,
@@ -26,7 +23,7 @@ __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* 
   static constexpr Geometry kG = Product::kGeometry;
   constexpr int V = std::min(kG.rows * kG.units / kThreads, 4);
   constexpr int kRowsAtOnce = kThreads * V / kG.units;
-  using Round = RoundOf<Product, V>;
+  using Round = rnn::Round<Args, typename Product::Cell, typename Product::T, V>;
 
   const int first_row = threadIdx.x * V / kG.units, unit = threadIdx.x * V % kG.units;
   const auto cells = [&](int row) {

@@ -54,7 +54,7 @@ struct Geometry {
 constexpr Geometry geometry(Schedule schedule, Pass pass, int gates, Instructions instructions) {
   Geometry g = {};
   g.rows = schedule.rows;
-  g.panels = pass == Pass::kForward ? gates : 1;
+  g.panels = sum_count(pass, gates);
   g.blocks_at_once = schedule.arithmetic == Arithmetic::kTensorCore && g.rows != 32 ? 2 : 1;
   if (schedule.arithmetic == Arithmetic::kFma) {
     g.units = 32;
@@ -84,13 +84,26 @@ struct Rounds {
 };
 
 // Round 0 only writes the first operand, so a call that is given it starts later.
-inline int first_round(const ForwardArgs& args) { return args.first_h ? 1 : 0; }
-inline int first_round(const BackwardArgs&) { return 0; }
+inline const void* first_operand(const ForwardArgs& args) { return args.first_h; }
+template <class Args>
+const void* first_operand(const Args&) {
+  return nullptr;
+}
+template <class Args>
+int first_round(const Args& args) {
+  return first_operand(args) ? 1 : 0;
+}
 
-// The forward pass reads h from one [N, R, B, H] array while it writes the other.
+// A stock cell's backward pass multiplies the gradients that it has to write anyway.
+constexpr bool has_operand_in_scratch(const Problem& problem, Pass pass) {
+  return pass == Pass::kForward || problem.is_generated();
+}
+
+// A round reads one copy of the operand, [N, R, B, vectors, H], while it writes the other.
 inline int64_t scratch_bytes(const Problem& problem, Pass pass) {
+  if (!has_operand_in_scratch(problem, pass)) return 0;
   const int64_t states = problem.layers() * problem.batch * problem.pitch;
-  return pass == Pass::kForward ? 2 * states * size_of(problem.dtype) : 0;
+  return 2 * states * operand_count(pass, problem.gates()) * size_of(problem.dtype);
 }
 
 }  // namespace jaxgpu::rnn::stepwise

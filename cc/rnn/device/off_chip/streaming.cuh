@@ -39,10 +39,21 @@ __device__ __forceinline__ void admit_cells(const Problem& problem, const Launch
   });
 }
 
-// A thread's rows add their bias gradients into the first one's, once a task. The caller sums the
-// batch anyway, and a row each would be half of all the traffic.
-template <int kSlots>
+// In a stock cell's backward pass, a thread's rows add their bias gradients into the first one's,
+// once a task. The caller sums the batch anyway, and a row each would be half of all the traffic.
+template <class Args, class Cell>
 class BiasGradient {
+ public:
+  __device__ BiasGradient(const Problem&, float*, Place) {}
+
+  template <class Round>
+  __device__ void add(const Round&) const {}
+};
+
+template <class Cell>
+class BiasGradient<BackwardArgs, Cell> {
+  static constexpr int kSlots = Cell::kSlots;
+
  public:
   __device__ BiasGradient(const Problem& p, float* d_bias, Place place)
       : wanted_(d_bias && place.row < p.batch && place.unit < p.pitch),
@@ -53,8 +64,9 @@ class BiasGradient {
     for (int slot = 0; slot < kSlots; ++slot) load_if(wanted_, sums_[slot], first_ + slot * pitch_);
   }
 
-  template <class Strand>
-  __device__ void add(const Strand& strand) const {
+  template <class Round>
+  __device__ void add(const Round& round) const {
+    const auto& strand = round.strand();
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const auto sums = Sums::from([&](int i) { return sums_[slot][i] + strand.d_bias(i, slot); });
@@ -101,15 +113,14 @@ __device__ __forceinline__ void run_cells(const Args& args, const Launch& launch
 
   for_each_task(args.problem, launch, [&](const Task& task) {
     const Place place = {task.corner.layer, task.corner.row + first, task.corner.unit + unit};
-    Round<Args::kPass, Cell, T, kThreadUnits> cells(args, static_cast<T*>(launch.h), place,
-                                                    task.round);
+    Round<Args, Cell, T, kThreadUnits> cells(args, static_cast<T*>(launch.h), place, task.round);
     const bool multiplies = task.multiplies(args, g);
     auto scout = cells;
 #pragma unroll 1
     for (int row = first; row < end; row += stride, scout.move_down(stride)) scout.prefetch();
 
     sm90::mbarrier_wait(shared.cells_may_start(), task_parity ^= 1);
-    const BiasGradient<Cell::kSlots> d_bias(args.problem, launch.d_bias, place);
+    const BiasGradient<Args, Cell> d_bias(args.problem, launch.d_bias, place);
     cells.load();
     if (multiplies) {
       sm90::mbarrier_wait(shared.sums_written(), sum_parity ^= 1);
@@ -117,12 +128,12 @@ __device__ __forceinline__ void run_cells(const Args& args, const Launch& launch
     }
 #pragma unroll 1
     for (int row = first;; cells.move_down(stride), cells.load()) {
-      Sums sums[panel_count(Args::kPass, Cell::kGates)] = {};
+      Sums sums[sum_count(Args::kPass, Cell::kGates)] = {};
       if (multiplies) read_sums(sums, g, row, unit);
       cells.finish([&](int panel) { return sums[panel]; });
       if ((row += stride) >= end) break;
     }
-    if constexpr (Args::kPass == Pass::kBackward) d_bias.add(cells.strand());
+    d_bias.add(cells);
     sm90::mbarrier_arrive(shared.cells_done());
     if (multiplies) shared.arrive_in_every_block(shared.sums_read());
   });
@@ -142,7 +153,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads + kCellThreads, 1)
     if (threadIdx.x == 3 * kWarpSize) admit_cells(args.problem, launch);
   } else if (warp < 8) {
     sm90::grow_registers<168>();
-    multiply_any_tile<T, panel_count(Args::kPass, Cell::kGates)>(args, launch);
+    multiply_any_tile<T, sum_count(Args::kPass, Cell::kGates)>(args, launch);
   } else {
     sm90::grow_registers<152>();
     run_cells<Cell, T>(args, launch, threadIdx.x - 2 * kGroupThreads);

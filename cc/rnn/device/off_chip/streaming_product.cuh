@@ -54,9 +54,10 @@ __device__ __forceinline__ void feed_weights(const Args& args, const Launch& lau
 }
 
 // Where the last round left the task's rows. `operand_shape` in launch.cc has the axes.
-__device__ __forceinline__ int4 operand_place(const Problem& p, Pass pass, const Task& task) {
+template <class Args>
+__device__ __forceinline__ int4 operand_place(const Problem& p, const Task& task) {
   const int row = task.corner.row, layer = task.corner.layer;
-  if (pass == Pass::kForward) return {0, row, layer, (task.round - 1) % 2};
+  if (!std::is_same_v<Args, BackwardArgs>) return {0, row, layer, (task.round - 1) % 2};
   const int group = group_of(p, layer), direction = direction_of(p, layer);
   const int time = is_reversed(p, layer) ? task.round - 1 : p.steps - task.round;
   if (p.time_major) return {0, row, direction, group * p.steps + time};
@@ -67,7 +68,7 @@ template <class Args>
 __device__ __forceinline__ void feed_operand(const Args& args, const Launch& launch) {
   const Geometry& g = launch.geometry;
   feed(args, launch, g.weight_bytes(), [&](const Task& task) {
-    const int4 at = operand_place(args.problem, Args::kPass, task);
+    const int4 at = operand_place<Args>(args.problem, task);
     const int rows = min(g.rows, args.problem.batch - at.y);
     task.await_last_round();
     sm90::fence_global_for_copy();

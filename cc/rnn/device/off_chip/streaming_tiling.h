@@ -46,10 +46,8 @@ struct Geometry : Schedule {
   constexpr int64_t tiles() const { return stripes * across; }
 };
 
-constexpr int panel_count(Pass pass, int gates) { return pass == Pass::kForward ? gates : 1; }
-
 inline Geometry geometry(const Problem& p, Pass pass, Schedule schedule, int shared_bytes) {
-  const int gates = gate_count(p.cell), panels = panel_count(pass, gates);
+  const int gates = p.gates(), panels = sum_count(pass, gates);
   Geometry g = {schedule, panels * schedule.units, 0, 0, 0, 0, 0};
   g.turns = ceil_div(int64_t{p.pitch} * gates / panels * size_of(p.dtype), kDepthBytes);
   g.stages = std::min((shared_bytes - g.shared_bytes()) / g.stage_bytes(), kMostStages);
@@ -66,7 +64,7 @@ struct Launch {
   // Whatever lies in the rest of a stage makes sums that nobody uses.
   TensorMap short_operand;
   Geometry geometry;
-  void* h;             // The forward pass's two copies.
+  void* h;             // The operand's two copies, if it is in the scratch.
   uint32_t* counters;  // For each stripe, the blocks' tasks that have ended. They may wrap.
   float* d_bias;       // Taken out of the arguments: cells add up their own rows first.
 };
@@ -76,9 +74,9 @@ struct ScratchBytes {
   int64_t transposed_weights, h, counters;
 
   ScratchBytes(const Problem& p, Pass pass)
-      : transposed_weights(pass == Pass::kForward ? p.layers() * gate_count(p.cell) * p.pitch *
-                                                        p.pitch * size_of(p.dtype)
-                                                  : 0),
+      : transposed_weights(pass == Pass::kForward
+                               ? p.layers() * p.gates() * p.pitch * p.pitch * size_of(p.dtype)
+                               : 0),
         h(stepwise::scratch_bytes(p, pass)),
         counters(p.layers() * ceil_div(p.batch, kLeastRows) * kCounterBytes) {}
 

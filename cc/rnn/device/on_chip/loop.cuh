@@ -12,26 +12,31 @@
 // The last round stops after its first two calls. That operand is one too many, to spare a branch.
 #pragma once
 
-#include "rnn/device/backward_strand.cuh"
-#include "rnn/device/forward_strand.cuh"
+#include "rnn/device/strand.cuh"
 
 namespace jaxgpu::rnn {
 
 // Cell warps load one step ahead, from lines that they asked L2 for this many steps ahead.
 inline constexpr int kPrefetchSteps = 6;
 
-template <class L, class Port>
-__device__ __forceinline__ void run_cells(const ForwardArgs& args, Place place, Span span,
-                                          Port&& port) {
-  using Strand = ForwardStrand<typename L::Cell, typename L::T, L::kThreadUnits>;
+template <class L, class Args, class Port>
+__device__ __forceinline__ void run_cells(const Args& args, Place place, Span span, Port&& port) {
+  using Strand = StrandOf<Args, typename L::Cell, typename L::T, L::kThreadUnits>;
   Strand::clear_idle_steps(args, place, span);
 
   Strand strand(args, place, span.first);
+  const auto send = [&](int round) {
+#pragma unroll
+    for (int gate = 0; gate < operand_count(L::kPass, L::Cell::kGates); ++gate) {
+      port.send_operand(round, gate, strand.operand(gate));
+    }
+    port.operand_sent(round);
+  };
+
   typename Strand::Inputs inputs = {};
   strand.fetch(inputs, 0);
   strand.start();
-  port.send_operand(0, 0, strand.h());
-  port.operand_sent(0);
+  send(0);
 
 #pragma unroll 1
   for (int round = 0; round < span.steps; ++round) {
@@ -43,18 +48,18 @@ __device__ __forceinline__ void run_cells(const ForwardArgs& args, Place place, 
     // The critical path.
     port.await_sums(round);
 #pragma unroll
-    for (int gate = 0; gate < L::Cell::kGates; ++gate) {
+    for (int gate = 0; gate < sum_count(L::kPass, L::Cell::kGates); ++gate) {
       strand.add_recurrent(gate, port.read_sums(round, gate));
     }
     strand.step();
-    port.send_operand(round + 1, 0, strand.h());
-    port.operand_sent(round + 1);
+    send(round + 1);
 
     strand.finish();
   }
   strand.store_state();
 }
 
+// A stock cell's backward step comes before its product, and so has a loop of its own.
 template <class L, class Port>
 __device__ __forceinline__ void run_cells(const BackwardArgs& args, Place place, Span span,
                                           Port&& port) {

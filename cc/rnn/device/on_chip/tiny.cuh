@@ -23,7 +23,7 @@ template <class L>
 class Port {
   using T = typename L::T;
   static constexpr bool kForward = L::kPass == Pass::kForward;
-  static constexpr int kGates = L::Cell::kGates, kSent = kForward ? 1 : kGates;
+  static constexpr int kGates = L::Cell::kGates, kSent = operand_count(L::kPass, kGates);
   static constexpr int kPitch = L::kPitch;
 
  public:

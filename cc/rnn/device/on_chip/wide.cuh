@@ -236,7 +236,7 @@ class Multiplier {
 template <class L>
 class CellPort {
   using T = typename L::T;
-  static constexpr int kSent = L::kPass == Pass::kForward ? 1 : L::Cell::kGates;
+  static constexpr int kSent = operand_count(L::kPass, L::Cell::kGates);
   static constexpr int V = L::kThreadUnits;
   using Words = Packed<Narrow<T>, V>;
 

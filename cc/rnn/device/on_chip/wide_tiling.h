@@ -55,7 +55,7 @@ struct Budget {
 
 constexpr Budget budget(Pass pass, int gates, DType type, int tiles, Instructions instructions) {
   const bool forward = pass == Pass::kForward, scaled = is_scaled(type, instructions);
-  const int panels = forward ? gates : 1, registers = forward ? 168 : 160;
+  const int panels = sum_count(pass, gates), registers = forward ? 168 : 160;
   const int batch_slabs = forward ? (scaled ? 4 : 4 + 2 * tiles)
                                   : (tiles == 1 ? 12
                                      : scaled   ? 6
@@ -93,11 +93,11 @@ struct Geometry {
 };
 
 inline Geometry geometry(const Problem& problem, Pass pass, int rows, Instructions instructions) {
-  const int gates = gate_count(problem.cell);
+  const int gates = problem.gates();
   const bool scaled = is_scaled(problem.dtype, instructions);
   Geometry g = {};
   g.blocks = 2 * ceil_div(problem.pitch, 2 * kUnits);
-  g.slabs = g.blocks * kUnits * (pass == Pass::kForward ? 1 : gates) / kSlabDepth;
+  g.slabs = g.blocks * kUnits * operand_count(pass, gates) / kSlabDepth;
   g.budget = budget(pass, gates, problem.dtype, std::min(rows / kTileRows, 2), instructions);
   g.splits = kMultiplierWarps * g.budget.tiles * kTileRows / rows;
 
