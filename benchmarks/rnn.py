@@ -32,6 +32,18 @@ WORKLOADS = {  # cell, directions, T, B, D, H
     "deepbench-relu": Workload("relu", 1, 50, 32, 1760, 1760),
     "deepbench-gru": Workload("gru", 1, 187, 32, 2048, 2048),
 }
+STACKS = {  # And then the layers.
+    "deepar": Workload("lstm", 1, 192, 64, 8, 40, 3),
+    "pyannote": Workload("lstm", 2, 589, 32, 60, 128, 4),
+    "fullsubnet": Workload("lstm", 1, 192, 1028, 32, 384, 2),
+    "encodec": Workload("lstm", 1, 750, 16, 512, 512, 2),
+    "char-rnn": Workload("lstm", 1, 100, 100, 128, 512, 3),
+    "ptb-medium": Workload("lstm", 1, 35, 20, 650, 650, 2),
+    "demucs": Workload("lstm", 1, 250, 16, 768, 768, 2),
+    "gnmt": Workload("lstm", 1, 50, 128, 1024, 1024, 4),
+}
+PROJECTED = {"lstmp": Workload("lstm", 1, 200, 32, 512, 2048, projection=512)}
+EVERY = WORKLOADS | STACKS | PROJECTED
 OURS = {
     "jaxgpu": contenders.jaxgpu_layer,
     "portable": functools.partial(contenders.jaxgpu_layer, implementation="portable"),
@@ -42,11 +54,11 @@ AGREEMENT = 1e-2  # A contender further than this from jaxgpu's y computes some 
 
 @functools.cache
 def data(name: str, dtype: str) -> Any:
-    return WORKLOADS[name].data(dtype)
+    return EVERY[name].data(dtype)
 
 
 def compile_program(name: str, dtype: str, mode: str, contender: str) -> jax.stages.Compiled:
-    program = contenders.jax_program(JAX_LAYERS[contender], WORKLOADS[name].cell, mode == "train")
+    program = contenders.jax_program(JAX_LAYERS[contender], EVERY[name].cell, mode == "train")
     return program.lower(*data(name, dtype)).compile()
 
 
@@ -57,7 +69,7 @@ def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -
     times = {name: timing.microseconds(program, *arguments) for name, program in programs.items()}
     if cudnn:
         times["cudnn"], (y, _) = contenders.time_cudnn(
-            WORKLOADS[name], data(name, dtype), mode == "train"
+            EVERY[name], data(name, dtype), mode == "train"
         )
         outputs["cudnn"] = y.cpu()
 
@@ -70,10 +82,17 @@ def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -
     return times
 
 
+def groups_of(name: str) -> list[str]:
+    """The means that a workload counts in."""
+    if name not in WORKLOADS:
+        return ["stacks" if name in STACKS else "projected"]
+    return ["one layer", "H <= 512" if WORKLOADS[name].hidden <= 512 else "H > 512"]
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for option, choices in {
-        "--workloads": list(WORKLOADS),
+        "--workloads": list(EVERY),
         "--dtypes": ["float16", "float32"],
         "--modes": ["forward", "train"],
         "--ours": list(OURS),
@@ -113,7 +132,7 @@ def main() -> None:
             cells.append("")
             if options.peers:
                 speedup = min(times[peer] for peer in options.peers) / times[ours]
-                for group in "H <= 512" if WORKLOADS[case[0]].hidden <= 512 else "H > 512", "all":
+                for group in groups_of(case[0]):
                     speedups.setdefault((ours, *case[1:], group), []).append(speedup)
                 cells[-1] = f"{speedup:.2f}"
             sizes = (timing.peak_bytes(programs[n]) for n in (ours, "scan") if n in programs)

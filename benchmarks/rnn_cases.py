@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import jaxgpu
 import rnn_contenders as contenders
 import timing
 from rnn import WORKLOADS
@@ -63,29 +61,6 @@ def ten_times_as_long(name: str, workload: Workload) -> Case:
     return Case(f"{name}, T = {10 * workload.steps}", f"T = {workload.steps}", *programs, both)
 
 
-def rollout(dtype: str) -> Case:
-    """Each input depends on the last output, as in an environment, so nothing can be hoisted."""
-
-    def plain(x: jax.Array, w: jaxgpu.RNNWeights, h: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x_r, x_z, x_n = jnp.split(x @ w.w_ih + w.b_ih, 3, axis=-1)
-        h_r, h_z, h_n = jnp.split(h.astype(dtype) @ w.w_hh + w.b_hh, 3, axis=-1)
-        n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
-        h = n + jax.nn.sigmoid(x_z + h_z) * (h - n)
-        return h.astype(dtype), h
-
-    def run(step: Any, xs: jax.Array, weights: jaxgpu.RNNWeights) -> Any:
-        def body(carry: Any, x: jax.Array) -> Any:
-            return step(x + carry[0], weights, carry[1]), None
-
-        return jax.lax.scan(body, (xs[0], jnp.zeros(xs.shape[1:])), xs)[0]
-
-    xs, (weights,), _ = Workload("gru", 1, 100, 1024, 128, 128).data(dtype)
-    programs = (functools.partial(run, step) for step in (jaxgpu.gru_step, plain))
-    return Case(
-        f"100 `gru_step`s in `scan`, B = 1024, {dtype}", "plain JAX", *programs, (xs, weights)
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", action="store_true", help="list jaxgpu's kernels' times too")
@@ -99,7 +74,6 @@ def main() -> None:
         beside_the_scan("rl-policy, `vmap` over 64 seeds", WORKLOADS["rl-policy"], seeds=64),
         beside_the_scan("LSTM of 1024, T = 64, B = 512", Workload("lstm", 1, 64, 512, 1024, 1024)),
         beside_the_scan("GRU of 2816, T = 64, B = 32", Workload("gru", 1, 64, 32, 2816, 2816)),
-        *map(rollout, ("float16", "float32")),
     ]
 
     def compiled(fn: Any, arguments: Any) -> jax.stages.Compiled:

@@ -1,4 +1,4 @@
-"""One layer three ways: jaxgpu, a tuned lax.scan, and cuDNN through PyTorch.
+"""A layer or a stack three ways: jaxgpu, a tuned lax.scan, and cuDNN through PyTorch.
 
 All take the same time-major data, with weights in its dtype, and include the input projection.
 Training is the forward pass and the gradients of the input and of every weight.
@@ -16,6 +16,8 @@ from jaxgpu._timing import by_the_clock
 
 GATES = {"lstm": 4, "gru": 3, "relu": 1}
 
+Weights = list[list[jaxgpu.RNNWeights]]
+
 
 class Workload(NamedTuple):
     cell: str
@@ -24,66 +26,79 @@ class Workload(NamedTuple):
     batch: int
     inputs: int
     hidden: int
+    layers: int = 1
+    projection: int = 0
 
-    def data(self, dtype: str) -> tuple[np.ndarray, list[jaxgpu.RNNWeights], np.ndarray]:
-        """x, the weights of each direction, and the cotangent of y."""
+    def data(self, dtype: str) -> tuple[np.ndarray, Weights, np.ndarray]:
+        """x, the weights of each direction of each layer, and the cotangent of y."""
         rng = np.random.default_rng(0)
         columns, bound = GATES[self.cell] * self.hidden, self.hidden**-0.5
-        shapes = (self.inputs, columns), (self.hidden, columns), (columns,), (columns,)
-        weights = [
-            jaxgpu.RNNWeights(*(rng.uniform(-bound, bound, s).astype(dtype) for s in shapes))
-            for _ in range(self.directions)
-        ]
+        outputs = self.projection or self.hidden
+
+        def draw(inputs: int) -> jaxgpu.RNNWeights:
+            shapes = [(inputs, columns), (outputs, columns), (columns,), (columns,)]
+            shapes += [(self.hidden, outputs)] * bool(self.projection)
+            return jaxgpu.RNNWeights(*(rng.uniform(-bound, bound, s).astype(dtype) for s in shapes))
+
+        widths = [self.inputs] + [self.directions * outputs] * (self.layers - 1)
+        weights = [[draw(width) for _ in range(self.directions)] for width in widths]
         x, d_y = (
             rng.standard_normal((self.steps, self.batch, width), np.float32).astype(dtype)
-            for width in (self.inputs, self.directions * self.hidden)
+            for width in (self.inputs, self.directions * outputs)
         )
         return x, weights, d_y
 
 
-def jaxgpu_layer(
-    cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights], **options: Any
-) -> jax.Array:
-    given = weights if len(weights) == 2 else weights[0]
+def jaxgpu_layer(cell: str, x: jax.Array, weights: Weights, **options: Any) -> jax.Array:
+    given = jaxgpu.Layers(tuple(own) if len(own) == 2 else own[0] for own in weights)
     if cell == "relu":
         return jaxgpu.elman(x, given, activation="relu", time_major=True, **options)[0]
     return getattr(jaxgpu, cell)(x, given, time_major=True, **options)[0]
 
 
-def scan_layer(cell: str, x: jax.Array, weights: list[jaxgpu.RNNWeights]) -> jax.Array:
+def project(cell: str, w: jaxgpu.RNNWeights, x: jax.Array) -> jax.Array:
+    return x @ w.w_ih + (w.b_ih if cell == "gru" else w.b_ih + w.b_hh)
+
+
+def plain_step(cell: str, w: jaxgpu.RNNWeights, from_x: jax.Array, h: jax.Array, c: Any) -> Any:
+    from_h = h.astype(from_x.dtype) @ w.w_hh
+    if cell == "relu":
+        return jax.nn.relu(from_x + from_h), None
+    if cell == "gru":
+        x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
+        h_r, h_z, h_n = jnp.split(from_h + w.b_hh, 3, axis=-1)
+        n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+        return n + jax.nn.sigmoid(x_z + h_z) * (h - n), None
+    i, f, g, o = jnp.split(from_x + from_h, 4, axis=-1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    h = jax.nn.sigmoid(o) * jnp.tanh(c)
+    return h if w.w_hr is None else h.astype(from_x.dtype) @ w.w_hr, c
+
+
+def scan_layer(cell: str, x: jax.Array, weights: Weights) -> jax.Array:
     """The projection is hoisted, the loop unrolled by 8, and both directions share each step."""
 
     def direction(x: jax.Array, w: jaxgpu.RNNWeights) -> jax.Array:
         def step(state: Any, from_x: jax.Array) -> Any:
-            h, c = state
-            if cell == "relu":
-                h = jax.nn.relu(from_x + h @ w.w_hh)
-            elif cell == "gru":
-                x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
-                h_r, h_z, h_n = jnp.split(h @ w.w_hh + w.b_hh, 3, axis=-1)
-                n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
-                h = n + jax.nn.sigmoid(x_z + h_z) * (h - n)
-            else:
-                i, f, g, o = jnp.split(from_x + h @ w.w_hh, 4, axis=-1)
-                c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-                h = jax.nn.sigmoid(o) * jnp.tanh(c)
-            return (h, c), h
+            state = plain_step(cell, w, from_x, *state)
+            return state, state[0]
 
-        zero = jnp.zeros((x.shape[1], w.w_hh.shape[0]), x.dtype)
-        projections = x @ w.w_ih + (w.b_ih if cell == "gru" else w.b_ih + w.b_hh)
-        return jax.lax.scan(step, (zero, zero if cell == "lstm" else None), projections, unroll=8)[
-            1
-        ]
+        zero = w.zero_state(x.shape[1], dtype=x.dtype)
+        start = tuple(zero) if cell == "lstm" else (zero, None)
+        return jax.lax.scan(step, start, project(cell, w, x), unroll=8)[1]
 
-    if len(weights) == 1:
-        return direction(x, weights[0])
-    both = jax.tree.map(lambda *pair: jnp.stack(pair), *weights)
-    y = jax.vmap(direction, (1, 0), 1)(jnp.stack([x, x[::-1]], 1), both)
-    return jnp.concatenate([y[:, 0], y[::-1, 1]], axis=-1)
+    for own in weights:
+        if len(own) == 1:
+            x = direction(x, own[0])
+            continue
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), *own)
+        y = jax.vmap(direction, (1, 0), 1)(jnp.stack([x, x[::-1]], 1), both)
+        x = jnp.concatenate([y[:, 0], y[::-1, 1]], axis=-1)
+    return x
 
 
 def jax_program(layer: Callable[..., jax.Array], cell: str, train: bool) -> Any:
-    def program(x: jax.Array, weights: list[jaxgpu.RNNWeights], d_y: jax.Array) -> Any:
+    def program(x: jax.Array, weights: Weights, d_y: jax.Array) -> Any:
         if not train:
             return layer(cell, x, weights), ()
         y, back = jax.vjp(lambda x, weights: layer(cell, x, weights), x, weights)
@@ -101,10 +116,12 @@ def cudnn_call(workload: Workload, data: Any, train: bool) -> Callable[[], Any]:
     layer = kind(
         workload.inputs,
         workload.hidden,
+        workload.layers,
         bidirectional=workload.directions == 2,
         device="cuda",
         dtype=x.dtype,
         **({"nonlinearity": "relu"} if workload.cell == "relu" else {}),
+        **({"proj_size": workload.projection} if workload.projection else {}),
     ).train(train)
     with torch.no_grad():
         for parameter, value in zip(layer.parameters(), jax.tree.leaves(data[1]), strict=True):

@@ -43,11 +43,13 @@ def microseconds(program: jax.stages.Compiled, *args: Any) -> float:
 
 
 def side_by_side(
-    contenders: Sequence[tuple[Any, ...]], host_bound: float = HOST_BOUND_MICROSECONDS
+    contenders: Sequence[tuple[Any, ...]],
+    host_bound: float = HOST_BOUND_MICROSECONDS,
+    turn_seconds: float = TURN_SECONDS,
 ) -> list[float]:
     """Microseconds for each (program, *arguments). They take turns, since power limits the card."""
     clocks = [functools.partial(by_the_clock, functools.partial(*c)) for c in contenders]
-    turns = [[clock(runs=1, run_seconds=TURN_SECONDS) for clock in clocks] for _ in range(TURNS)]
+    turns = [[clock(runs=1, run_seconds=turn_seconds) for clock in clocks] for _ in range(TURNS)]
     times = [statistics.median(own) for own in zip(*turns, strict=True)]
     if min(times) < host_bound:
         return [on_the_device(*contender, calls=5) for contender in contenders]

@@ -150,6 +150,7 @@ def rnn_plans(
     has_ring: bool,
     may_stream: bool,
     generated: Sequence[int] = ...,
+    stages: int = 1,
     costs: Sequence[float] = ...,
 ) -> list[tuple[RnnPlan, float]]:
     """Every way to run the recurrence, and its estimated cycles a step."""

@@ -130,7 +130,7 @@ void bind_rnn_planner(nb::module_& module) {
       "rnn_plans",
       [](const Device& whole_device, std::string_view cell, std::string_view dtype, int layers,
          int steps, int batch, int hidden, bool backward, bool portable, bool tensor_cores,
-         bool tf32x3, bool has_ring, bool may_stream, const Counts& generated,
+         bool tf32x3, bool has_ring, bool may_stream, const Counts& generated, int stages,
          const CostList<Costs>& costs) {
         const Device device = portable ? whole_device.portable() : whole_device;
         const auto kind = cell == "generated" ? CellKind::kGenerated : parse_cell(cell);
@@ -141,7 +141,8 @@ void bind_rnn_planner(nb::module_& module) {
         const int pitch = round_up(hidden, kUnitAlignment);
         const Problem problem = {*kind, type,  layers,   1,
                                  steps, batch, hidden,   pitch,
-                                 true,  false, INFINITY, same_bytes<GeneratedCell>(generated)};
+                                 true,  false, INFINITY, same_bytes<GeneratedCell>(generated),
+                                 stages};
         const Pass pass = backward ? Pass::kBackward : Pass::kForward;
         const Limits limits = {arithmetic(tensor_cores, tf32x3), has_ring, may_stream};
         std::vector<std::pair<Plan, double>> priced;
@@ -153,7 +154,7 @@ void bind_rnn_planner(nb::module_& module) {
       },
       "device"_a, nb::kw_only(), "cell"_a, "dtype"_a, "layers"_a, "steps"_a, "batch"_a, "hidden"_a,
       "backward"_a, "portable"_a, "tensor_cores"_a, "tf32x3"_a, "has_ring"_a, "may_stream"_a,
-      "generated"_a = Counts{}, "costs"_a = fitted);
+      "generated"_a = Counts{}, "stages"_a = 1, "costs"_a = fitted);
 }
 
 void bind_gemm_planner(nb::module_& module) {

@@ -33,7 +33,10 @@ def workspace_bytes(fn: Callable[..., Any], *args: Any) -> int:
     calls = [
         call for *_, equation in _walk(jaxpr, target=target) for call in _calls(equation, target)
     ]
-    return max((call.workspace_bytes() for call in calls), default=0)
+    facts = _facts_if_built(target)
+    loops = (equation for call in calls for equation in _loops_of(call, facts))
+    calls += [inner for equation in loops for inner in _calls(equation, target)]
+    return max((call.workspace_bytes(facts) for call in calls), default=0)
 
 
 def residual_bytes(fn: Callable[..., Any], *args: Any) -> int:
@@ -96,8 +99,19 @@ def _what_runs(
         return None if _is_plumbing(equation) else f"{route.subject}: {route.reason}"
     if not (calls := _calls(equation, target)):
         return None
-    kernels = dict.fromkeys(call.explain(facts()) for call in calls)
-    return f"{calls[0].config.op} {calls[0].op.role}: {' and '.join(kernels)}"
+    kernels = " and ".join(dict.fromkeys(call.explain(facts()) for call in calls))
+    loops = (_what_runs(own, target, facts) for own in _loops_of(calls[0], facts()))
+    inner = (f", in {line.partition(': ')[2]}" for line in dict.fromkeys(loops) if line)
+    return f"{calls[0].config.op} {calls[0].op.role}: {kernels}{''.join(inner)}"
+
+
+def _loops_of(call: Call, device: Device | None) -> list[core.JaxprEqn]:
+    equations = [path[-1] for path in _walk(jaxpr)] if (jaxpr := call.loops(device)) else []
+    return [own for own in equations if isinstance(own.params.get("site"), LoopSite)]
+
+
+def _facts_if_built(target: deferred.Target) -> Device | None:
+    return loader.facts_for(target.gpu, target.card) if loader.is_built() else None
 
 
 def _is_plumbing(equation: core.JaxprEqn) -> bool:

@@ -52,15 +52,16 @@ const Attribute* Call::find_attribute(std::string_view name) const {
   return nullptr;
 }
 
-Call::Entry* Call::find(Entries& entries, std::string_view name) {
-  const auto found = std::find_if(entries.begin(), entries.end(),
-                                  [&](const Entry& entry) { return entry.name == name; });
+Call::Entry* Call::find(Entries& entries, std::string_view name) const {
+  const auto found = std::find_if(entries.begin(), entries.end(), [&](const Entry& entry) {
+    return entry.name.substr(0, name.size()) == name && entry.name.substr(name.size()) == suffix_;
+  });
   return found == entries.end() ? nullptr : &*found;
 }
 
 const Buffer* Call::required_operand(std::string_view name) {
   const Entry* entry = find(operands_, name);
-  require(entry, name, " is missing");
+  require(entry, name, suffix_, " is missing");
   return entry ? &entry->buffer : nullptr;
 }
 
@@ -100,13 +101,13 @@ Shape Call::shape(std::string_view name, size_t rank, int64_t limit) {
 void* Call::take(Entries& entries, std::string_view name, ffi::DataType type, const Shape& shape,
                  Need need) {
   Entry* entry = find(entries, name);
-  require(entry || need != Need::kRequired, name, " is missing");
+  require(entry || need != Need::kRequired, name, suffix_, " is missing");
   if (!entry || need == Need::kUnused) return nullptr;
 
   entry->taken = true;
   const Buffer& buffer = entry->buffer;
   if (buffer.type != type || buffer.shape != shape) {
-    require(false, name, " must be ", describe(type, shape), ", got ", describe(buffer));
+    require(false, entry->name, " must be ", describe(type, shape), ", got ", describe(buffer));
   }
   const auto address = reinterpret_cast<uintptr_t>(buffer.data);
   require(address % Workspace::kAlignment == 0 || buffer.size() == 0, name, " must be aligned to ",

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -64,6 +65,9 @@ class Call {
   bool has_operand(std::string_view name) { return find(operands_, name) != nullptr; }
   bool has_result(std::string_view name) { return find(results_, name) != nullptr; }
 
+  // From now on, each buffer's name ends so. It lets one piece of code take several alike sets.
+  void set_suffix(std::string suffix) { suffix_ = std::move(suffix); }
+
   // The result named "workspace".
   Workspace& workspace() { return workspace_; }
 
@@ -85,7 +89,7 @@ class Call {
 
   Entries name_buffers(std::string_view list, const std::vector<Buffer>& buffers);
   const Attribute* find_attribute(std::string_view name) const;
-  static Entry* find(Entries& entries, std::string_view name);
+  Entry* find(Entries& entries, std::string_view name) const;
   const Buffer* required_operand(std::string_view name);
   void* take(Entries& entries, std::string_view name, ffi::DataType type, const Shape& shape,
              Need need);
@@ -94,6 +98,7 @@ class Call {
   const Frame& frame_;
   Entries operands_, results_;
   Workspace workspace_;
+  std::string suffix_;
 };
 
 ffi::DataType xla_type(DType type);

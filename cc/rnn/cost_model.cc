@@ -153,7 +153,8 @@ class CostModel {
     // A multiprocessor's tiles follow each other, but for a little overlap within a pair.
     const int64_t tiles = ceil_div(g.tiles(p_), device_.multiprocessors);
     const int64_t pairs = g.blocks_at_once == 2 ? tiles / 2 : 0;
-    const double launches = schedule.cooperative ? 0 : kLaunchCycles * (steps_ - 1) / steps_;
+    const double launches =
+        schedule.cooperative ? 0 : kLaunchCycles * p_.stages * (steps_ - 1) / steps_;
     return c_.stepwise_barrier + launches +
            (tiles - c_.stepwise_overlap_factor * pairs) * (load + multiply + cells);
   }

@@ -40,8 +40,15 @@ class Job {
     p.pitch = pitch;
     call.require(p.cell_clip > 0, "cell_clip must be positive, got ", p.cell_clip);
     call.require(!p.reverse || p.directions == 1, "reverse needs 1 direction, got 2");
-    call.require(p.layers() <= kMaxDimension, "too many sets of weights: ", p.layers());
-    runner_ = Runner(call, problem_, pass);
+
+    if (call.has_attribute("layers")) layers_ = call.integer("layers", 1, kMostLayers);
+    call.require(layers_ == 1 || p.directions == 1, "a stack needs 1 direction, got 2");
+    stack_ = p;
+    stack_.stages = 2 * layers_ - 1;
+    call.require(stack_.layers() <= kMaxDimension, "too many sets of weights: ", stack_.layers());
+    if (layers_ > 1)
+      fed_ = static_cast<std::byte*>(call.workspace().take((layers_ - 1) * fed_bytes(pass)));
+    if (!call.has_operand("x")) runner_ = Runner(call, stack_, pass);
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
@@ -91,55 +98,131 @@ class Job {
             call.result<float>(stem + "c", ffi::F32, state_shape(), needed_if(wanted && has_c()))};
   }
 
-  Problem problem_ = {};
+  // The buffers of a stack's layer i > 0 have names that end in "_l" and i.
+  static void turn_to(Call& call, int layer) { call.set_suffix(layer ? concat("_l", layer) : ""); }
+
+  // The feed below this layer of a stack. Its results are its share of the workspace.
+  template <Pass kPass>
+  FeedArgs<kPass> feed(Call& call, const Masks& masks, void* from, int place) const {
+    const Shape weights = per_layer({problem_.pitch, gates(), problem_.pitch});
+    return {problem_, call.operand("w_ih", type(), weights),
+            masks,    call.operand("dropout", type(), unit_shape(), Need::kOptional),
+            from,     fed_ ? fed_ + place * fed_bytes(kPass) : nullptr};
+  }
+
+  template <class Args>
+  Status run(const StackArgs<Args>& args, Queue& queue) const {
+    return layers_ > 1 ? runner_.launch(args, {}, queue)
+                       : runner_.launch(args.layers[0], {}, queue);
+  }
+
+  Problem problem_ = {};  // Of one layer.
+  Problem stack_ = {};
+  int layers_ = 1;
+
+ private:
+  int64_t fed_bytes(Pass pass) const {
+    const Problem& p = problem_;
+    return int64_t{p.groups} * p.steps * p.batch * p.pitch * sum_count(pass, gates()) *
+           size_of(p.dtype);
+  }
+
   Runner runner_;
+  std::byte* fed_ = nullptr;
 };
 
 class Forward : Job {
  public:
   static constexpr const char* kName = "jaxgpu_rnn_forward_v1";
 
-  explicit Forward(Call& call) : Job(call, Pass::kForward, "projection") {
-    args_.problem = problem_;
-    args_.projection = call.operand("projection", type(), gate_shape());
-    args_.w_hh = w_hh(call);
-    take_biases(call);
-    args_.masks = masks(call);
-    args_.initial = state_operands(call, "initial_");
-    args_.reset_state = state_operands(call, "reset_");
-
-    args_.y = call.result("y", type(), unit_shape());
-    args_.final = state_results(call, "final_");
-    args_.first_h = call.operand("first_h", type(), state_shape(), Need::kOptional);
+  explicit Forward(Call& call)
+      : Job(call, Pass::kForward, call.has_operand("x") ? "x" : "projection") {
+    args_.problem = stack_;
+    ForwardArgs& first = args_.layers[0] = take_layer(call, masks(call));
+    if (call.has_operand("x")) {
+      take_input(call);
+      return;
+    }
+    first.projection = call.operand("projection", type(), gate_shape());
+    first.first_h = call.operand("first_h", type(), state_shape(), Need::kOptional);
     call.require(!call.has_operand("first_h") || problem_.steps > 0, "first_h needs a step");
-    call.require(!args_.first_h || args_.first_h != args_.final.h || problem_.batch == 0 ||
-                     !call.has_addresses(),
-                 "first_h must not be the buffer of final_h");
+    require_apart(call, first.first_h, "first_h");
+
+    for (int i = 1; i < layers_; ++i) {
+      turn_to(call, i);
+      args_.feeds[i - 1] = feed<Pass::kForward>(call, first.masks, args_.layers[i - 1].y, i - 1);
+      args_.layers[i] = take_layer(call, first.masks);
+      args_.layers[i].projection = args_.feeds[i - 1].to;
+      args_.layers[i].is_fed = true;
+    }
+  }
+
+  Status launch(Queue& queue) const {
+    if (!input_) return run(args_, queue);
+    if (problem_.groups == 0 || problem_.batch == 0 || problem_.pitch == 0) return {};
+    if (portable_) queue.make_portable();
+    return run_single_step(args_.layers[0], *input_, queue);
+  }
+
+ private:
+  // All but its projection.
+  ForwardArgs take_layer(Call& call, const Masks& masks) const {
+    ForwardArgs args = {};
+    args.problem = problem_;
+    args.w_hh = w_hh(call);
+    take_biases(call, args);
+    args.masks = masks;
+    args.initial = state_operands(call, "initial_");
+    args.reset_state = state_operands(call, "reset_");
+
+    args.y = call.result("y", type(), unit_shape());
+    args.final = state_results(call, "final_");
     const bool save = call.has_result("preactivations");
-    args_.residuals = {
+    args.residuals = {
         call.result("preactivations", type(), slot_shape(), needed_if(save)),
         call.result("h_before", type(), unit_shape(), needed_if(save)),
         call.result<float>("c_before", ffi::F32, unit_shape(), needed_if(save && has_c())),
     };
+    return args;
   }
 
-  Status launch(Queue& queue) const { return runner_.launch(args_, {}, queue); }
-
- private:
-  void take_biases(Call& call) {
+  void take_biases(Call& call, ForwardArgs& args) const {
     const bool apart = call.has_operand("b_ih");
-    args_.bias = call.operand<float>("bias", ffi::F32, per_layer({slots(), problem_.pitch}),
-                                     apart ? Need::kUnused : Need::kOptional);
+    args.bias = call.operand<float>("bias", ffi::F32, per_layer({slots(), problem_.pitch}),
+                                    apart ? Need::kUnused : Need::kOptional);
     if (!apart) return;
     const bool is_float32 = call.float_type("b_ih") == DType::kFloat32;
     const auto take = [&](std::string_view name) {
       return call.operand(name, is_float32 ? ffi::F32 : type(),
                           per_layer({gates(), problem_.pitch}));
     };
-    args_.gate_biases = {take("b_ih"), take("b_hh"), is_float32};
+    args.gate_biases = {take("b_ih"), take("b_hh"), is_float32};
   }
 
-  ForwardArgs args_ = {};
+  // A single step may bring x, as [..., 1, 1, D], and w_ih in place of their product.
+  void take_input(Call& call) {
+    const Problem& p = problem_;
+    const int features = call.shape("x", 6, kMaxDimension)[5];
+    call.require(p.steps == 1 && p.directions == 1 && !p.reverse && layers_ == 1 &&
+                     !call.has_operand("lengths"),
+                 "x is for one step of one layer, going forward and with no lengths");
+    call.require(features % kUnitAlignment == 0, "x must have a multiple of ", kUnitAlignment,
+                 " features, got ", features);
+    require_apart(call, args_.layers[0].initial.h, "with x, initial_h");
+    portable_ = call.attribute<bool>("portable");
+    input_ = {call.operand("x", type(), per_token({1, 1, features})),
+              call.operand("w_ih", type(), per_layer({features, gates(), p.pitch})), features};
+  }
+
+  // For an h that blocks still read while others write the next.
+  void require_apart(Call& call, const void* h, const char* name) const {
+    call.require(!h || h != args_.layers[0].final.h || problem_.batch == 0 || !call.has_addresses(),
+                 name, " must not be the buffer of final_h");
+  }
+
+  StackArgs<ForwardArgs> args_ = {};
+  std::optional<single::Input> input_;
+  bool portable_ = false;
 };
 
 class Backward : Job {
@@ -147,30 +230,46 @@ class Backward : Job {
   static constexpr const char* kName = "jaxgpu_rnn_backward_v1";
 
   explicit Backward(Call& call) : Job(call, Pass::kBackward, "preactivations") {
-    args_.problem = problem_;
-    args_.w_hh = w_hh(call);
-    args_.masks = masks(call);
-    args_.residuals = {
+    args_.problem = stack_;
+    const Masks shared = masks(call);
+    for (int i = 0; i < layers_; ++i) {
+      turn_to(call, layers_ - 1 - i);
+      BackwardArgs& own = args_.layers[i] = take_layer(call, shared);
+      own.is_fed = i > 0;
+      own.d_y = own.is_fed ? args_.feeds[i - 1].to
+                           : call.operand("d_y", type(), unit_shape(), Need::kOptional);
+      if (i + 1 < layers_)
+        args_.feeds[i] = feed<Pass::kBackward>(call, shared, own.d_projection, i);
+    }
+  }
+
+  Status launch(Queue& queue) const { return run(args_, queue); }
+
+ private:
+  // All but its d_y.
+  BackwardArgs take_layer(Call& call, const Masks& masks) const {
+    BackwardArgs args = {};
+    args.problem = problem_;
+    args.w_hh = w_hh(call);
+    args.masks = masks;
+    args.residuals = {
         call.operand("preactivations", type(), slot_shape()),
         call.operand("h_before", type(), unit_shape()),
         call.operand<float>("c_before", ffi::F32, unit_shape(), needed_if(has_c())),
     };
-    args_.d_y = call.operand("d_y", type(), unit_shape(), Need::kOptional);
-    args_.d_final = state_operands(call, "d_final_");
+    args.d_final = state_operands(call, "d_final_");
 
-    args_.d_projection = call.result("d_projection", type(), gate_shape());
-    args_.d_recurrent =
+    args.d_projection = call.result("d_projection", type(), gate_shape());
+    args.d_recurrent =
         call.result("d_recurrent", type(), gate_shape(), needed_if(slots() != gates()));
-    args_.d_bias = call.result<float>(
+    args.d_bias = call.result<float>(
         "d_bias", ffi::F32, per_layer({problem_.batch, slots(), problem_.pitch}), Need::kOptional);
-    args_.d_initial = state_results(call, "d_initial_");
-    args_.d_reset_state = state_results(call, "d_reset_", call.has_result("d_reset_h"));
+    args.d_initial = state_results(call, "d_initial_");
+    args.d_reset_state = state_results(call, "d_reset_", call.has_result("d_reset_h"));
+    return args;
   }
 
-  Status launch(Queue& queue) const { return runner_.launch(args_, {}, queue); }
-
- private:
-  BackwardArgs args_ = {};
+  StackArgs<BackwardArgs> args_ = {};
 };
 
 }  // namespace

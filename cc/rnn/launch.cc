@@ -16,13 +16,38 @@ TensorShape operand_shape(const Problem& p, Pass pass, int rows) {
   return {{depth, b, t * r, p.groups}, {t * r * row, row, b * t * r * row}, rows};
 }
 
+constexpr const char* name_of(Pass pass) {
+  return pass == Pass::kForward ? "jaxgpu::rnn::Pass::kForward" : "jaxgpu::rnn::Pass::kBackward";
+}
+
+std::string type_of(const ForwardArgs&) { return "jaxgpu::rnn::ForwardArgs"; }
+std::string type_of(const BackwardArgs&) { return "jaxgpu::rnn::BackwardArgs"; }
+template <Pass kPass>
+std::string type_of(const GeneratedArgs<kPass>&) {
+  return instance("jaxgpu::rnn::GeneratedArgs", name_of(kPass));
+}
+template <Pass kPass>
+std::string type_of(const FeedArgs<kPass>&) {
+  return instance("jaxgpu::rnn::FeedArgs", name_of(kPass));
+}
+template <class Args>
+std::string type_of(const StackArgs<Args>& args) {
+  return instance("jaxgpu::rnn::StackArgs", type_of(args.layers[0]));
+}
+
+// With `exact`, its activations keep float32's accuracy.
+std::string stock_cell(CellKind cell, bool exact) {
+  const char* kind = cell == CellKind::kLstm  ? "jaxgpu::rnn::Lstm"
+                     : cell == CellKind::kGru ? "jaxgpu::rnn::Gru"
+                                              : "jaxgpu::rnn::Elman";
+  return instance(kind, exact ? "jaxgpu::ExactMath" : "jaxgpu::FastMath");
+}
+
 // One call operator for each kernel. Neither T nor B is ever compiled in.
 template <class Args>
 class Launcher {
   static constexpr Pass kPass = Args::kPass;
   static constexpr bool kForward = kPass == Pass::kForward;
-  static constexpr const char* kPassName =
-      kForward ? "jaxgpu::rnn::Pass::kForward" : "jaxgpu::rnn::Pass::kBackward";
 
  public:
   Launcher(const Args& args, const CellSource& source, Scratch scratch, Queue& queue)
@@ -35,15 +60,17 @@ class Launcher {
 
   Status operator()(const tiny::Schedule& schedule) const {
     const std::string layout = variant("jaxgpu::rnn::tiny::Layout", schedule.exact, p_.pitch);
+    Grid grid = {p_.layers() * p_.batch, kWarpSize};
+    grid.together = p_.stages > 1;
     return queue_.launch(kernel("rnn/device/on_chip/tiny.cuh", "rnn::tiny::tiny_kernel", layout),
-                         {p_.layers() * p_.batch, kWarpSize}, args_);
+                         grid, args_);
   }
 
   Status operator()(const Schedule& schedule) const {
     const Geometry g = geometry(kTilings[schedule.tiling], kPass, p_.gates(), size_of(p_.dtype));
     const Grid grid = {p_.layers() * schedule.clusters_per_layer(p_) * g.blocks,
                        on_chip_threads(instructions()), g.shared_bytes(schedule.tiles),
-                       g.blocks > 1 ? g.blocks : 0};
+                       g.blocks > 1 ? g.blocks : 0, p_.stages > 1};
     const std::string layout =
         variant("jaxgpu::rnn::Layout", schedule.tf32x3, schedule.tiling, schedule.tf32x3);
     return queue_.launch(kernel("rnn/device/on_chip/resident.cuh", "rnn::resident_kernel", layout),
@@ -149,25 +176,17 @@ class Launcher {
   // Its last template argument is the type of `args_`.
   template <class... Arguments>
   Kernel kernel(const char* file, const char* name, const Arguments&... arguments) const {
-    const std::string args = p_.is_generated() ? instance("jaxgpu::rnn::GeneratedArgs", kPassName)
-                             : kForward        ? "jaxgpu::rnn::ForwardArgs"
-                                               : "jaxgpu::rnn::BackwardArgs";
-    return {file, instance(name, arguments..., args), std::string(source_.definition)};
+    return {file, instance(name, arguments..., type_of(args_)), std::string(source_.definition)};
   }
 
-  // With `exact`, a stock cell's activations keep float32's accuracy.
   std::string cell(bool exact) const {
-    if (p_.is_generated()) return source_.type;
-    const char* kind = p_.cell == CellKind::kLstm  ? "jaxgpu::rnn::Lstm"
-                       : p_.cell == CellKind::kGru ? "jaxgpu::rnn::Gru"
-                                                   : "jaxgpu::rnn::Elman";
-    return instance(kind, exact ? "jaxgpu::ExactMath" : "jaxgpu::FastMath");
+    return p_.is_generated() ? source_.type : stock_cell(p_.cell, exact);
   }
 
   // An instance of a template that starts with the cell, the dtype and the pass.
   template <class... Rest>
   std::string variant(const char* name, bool exact, const Rest&... rest) const {
-    return instance(name, cell(exact), p_.dtype, kPassName, rest...);
+    return instance(name, cell(exact), p_.dtype, name_of(kPass), rest...);
   }
 
   Status transpose_weights() const {
@@ -189,12 +208,43 @@ class Launcher {
   Queue& queue_;
 };
 
+template <class Args>
+Status launch(const Args& args, const CellSource& source, const Plan& plan, Scratch scratch,
+              Queue& queue) {
+  return std::visit(Launcher(args, source, scratch, queue), plan);
+}
+
+template <class Args>
+Status launch(const StackArgs<Args>& args, const CellSource& source, const Plan& plan,
+              Scratch scratch, Queue& queue) {
+  const Problem& p = args.problem;
+  if (const auto* in_turn = std::get_if<stepwise::Schedule>(&plan)) {
+    for (int stage = 0; stage < p.stages; ++stage) {
+      JAXGPU_TRY(stage % 2 ? Launcher(args.feeds[stage / 2], source, scratch, queue)(*in_turn)
+                           : Launcher(args.layers[stage / 2], source, scratch, queue)(*in_turn));
+    }
+    return {};
+  }
+
+  // What one stage hands to the next starts out as relay.cuh says. The feeds' results are adjacent.
+  const int feeds = p.stages / 2;
+  const int64_t bytes = int64_t{p.groups} * p.steps * p.batch * p.pitch * size_of(p.dtype);
+  JAXGPU_TRY(queue.fill(args.feeds[0].to, 0xff, feeds * sum_count(Args::kPass, p.gates()) * bytes));
+  for (int i = 0; i < feeds; ++i) {
+    JAXGPU_TRY(queue.fill(args.feeds[i].from, 0xff, operand_count(Args::kPass, p.gates()) * bytes));
+  }
+  const Launcher launcher(args, source, scratch, queue);
+  if (const auto* own = std::get_if<tiny::Schedule>(&plan)) return launcher(*own);
+  if (const auto* own = std::get_if<wide::Schedule>(&plan)) return launcher(*own);
+  return launcher(std::get<Schedule>(plan));
+}
+
 }  // namespace
 
 template <class Args>
 Status run(const Args& args, const CellSource& source, const Plan& plan, Scratch scratch,
            Queue& queue) {
-  return std::visit(Launcher(args, source, scratch, queue), plan);
+  return launch(args, source, plan, scratch, queue);
 }
 
 #define JAXGPU_RUN(Args) \
@@ -203,6 +253,31 @@ JAXGPU_RUN(ForwardArgs);
 JAXGPU_RUN(BackwardArgs);
 JAXGPU_RUN(GeneratedArgs<Pass::kForward>);
 JAXGPU_RUN(GeneratedArgs<Pass::kBackward>);
+JAXGPU_RUN(StackArgs<ForwardArgs>);
+JAXGPU_RUN(StackArgs<BackwardArgs>);
 #undef JAXGPU_RUN
+
+// Tiles grow only once the blocks outnumber the multiprocessors.
+Status run_single_step(const ForwardArgs& args, const single::Input& input, Queue& queue) {
+  const Problem& p = args.problem;
+  const Device& device = queue.device();
+  if (!device.instructions.has_mma(p.dtype)) {
+    return invalid_argument("this step was compiled for another GPU");
+  }
+  const auto blocks = [&](int tiles) {
+    return p.layers() * ceil_div(p.batch, tiles * kTileRows) * ceil_div(p.pitch, kPanelSize);
+  };
+  int tiles = 1;
+  while (tiles < single::kMostTiles && tiles * kTileRows < p.batch &&
+         blocks(tiles) > device.multiprocessors &&
+         single::shared_bytes(p.gates(), 2 * tiles) <= device.shared_bytes) {
+    tiles *= 2;
+  }
+  const std::string name = instance("rnn::single::single_step_kernel", stock_cell(p.cell, false),
+                                    p.dtype, tiles, type_of(args));
+  return queue.launch({"rnn/device/single_step.cuh", name},
+                      {blocks(tiles), single::kThreads, single::shared_bytes(p.gates(), tiles)},
+                      args, input);
+}
 
 }  // namespace jaxgpu::rnn

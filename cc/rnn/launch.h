@@ -5,6 +5,7 @@
 
 #include "rnn/device/off_chip/streaming_tiling.h"
 #include "rnn/device/on_chip/wide_tiling.h"
+#include "rnn/device/single_step.h"
 #include "runtime/queue.h"
 
 namespace jaxgpu::rnn {
@@ -12,6 +13,7 @@ namespace jaxgpu::rnn {
 namespace tiny {
 
 inline constexpr int kMostPitch = kWarpSize;
+inline constexpr int kBlocksAtOnce = 8;  // On a multiprocessor, however many registers they take.
 
 struct Schedule {
   bool exact;  // For float32: whether the activations keep its accuracy.
@@ -38,5 +40,8 @@ struct CellSource {
 // The problem needs at least one row and one unit, and the plan comes from the planner.
 template <class Args>
 Status run(const Args&, const CellSource&, const Plan&, Scratch, Queue&);
+
+// One step of one direction, with no lengths, on tensor cores. `args` has no projection.
+Status run_single_step(const ForwardArgs& args, const single::Input&, Queue&);
 
 }  // namespace jaxgpu::rnn

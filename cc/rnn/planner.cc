@@ -25,6 +25,8 @@ class Listing {
 
   void add_tiny(Arithmetic arithmetic) {
     if (problem_.pitch > tiny::kMostPitch) return;
+    const int64_t at_once = tiny::kBlocksAtOnce * device_.multiprocessors;
+    if (!is_launchable(problem_.layers() * problem_.batch, at_once)) return;
     plans.push_back(tiny::Schedule{size_ == 4 && arithmetic != Arithmetic::kTensorCore});
   }
 
@@ -44,7 +46,9 @@ class Listing {
             std::min(most_tiles(instructions_), cell_warps(instructions_) / tile_warps);
         for (int tiles = 1; tiles <= most; ++tiles) {
           if (g.shared_bytes(tiles) > device_.shared_bytes) break;
-          plans.push_back(Schedule{index, tiles, rows, tile_warps, tf32x3});
+          const Schedule schedule = {index, tiles, rows, tile_warps, tf32x3};
+          const int64_t clusters = problem_.layers() * schedule.clusters_per_layer(problem_);
+          if (is_launchable(clusters, device_.at_once(g.blocks))) plans.push_back(schedule);
         }
       }
     }
@@ -58,13 +62,16 @@ class Listing {
       const int64_t most =
           std::min({int64_t{device_.multiprocessors / g.blocks}, wide::job_count(problem_, rows),
                     wide::ring_bytes(problem_, pass_) / wide::kShortRing / g.slot_bytes});
-      for (int teams = 1; teams <= most; ++teams) plans.push_back(wide::Schedule{rows, teams});
+      for (int teams = 1; teams <= most; ++teams) {
+        if (is_launchable(wide::job_count(problem_, rows), teams))
+          plans.push_back(wide::Schedule{rows, teams});
+      }
     }
   }
 
   void add_streaming() {
     using namespace streaming;
-    if (!instructions_.has_wgmma() || !device_.can_cooperate) return;
+    if (!instructions_.has_wgmma() || !device_.can_cooperate || is_a_stack()) return;
     // Tensor maps and the list of tiles count in 32 bits.
     if (problem_.steps == 0 || problem_.layers() * problem_.steps > 1 << 30) return;
     for (int rows = kLeastRows; rows <= kMostRows; rows *= 2) {
@@ -90,12 +97,20 @@ class Listing {
     for (int rows = stepwise::kLeastRows; rows <= most_rows; rows *= 2) {
       const auto g = stepwise::geometry({arithmetic, rows}, pass_, gates_, instructions_);
       if (g.shared_bytes() > device_.shared_bytes) continue;
-      if (device_.can_cooperate) plans.push_back(stepwise::Schedule{arithmetic, rows, true});
+      if (device_.can_cooperate && !is_a_stack())
+        plans.push_back(stepwise::Schedule{arithmetic, rows, true});
       plans.push_back(stepwise::Schedule{arithmetic, rows, false});
     }
   }
 
  private:
+  // A stack's stages wait for each other, so all their blocks must run at once. Only the stepwise
+  // kernel takes one stage after another, with a launch for each step.
+  bool is_a_stack() const { return problem_.stages > 1; }
+  bool is_launchable(int64_t jobs, int64_t at_once) const {
+    return !is_a_stack() || (device_.can_cooperate && jobs <= at_once);
+  }
+
   const Problem& problem_;
   Pass pass_;
   const Device& device_;
@@ -128,9 +143,9 @@ std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
   const GeneratedCell& g = problem.generated;
   const auto cell = std::tuple(problem.cell, g.gates, g.registers, g.instructions, g.bytes);
-  const auto question =
-      std::tuple(cell, problem.dtype, problem.layers(), problem.steps, problem.batch, problem.pitch,
-                 pass, limits.arithmetic, limits.has_ring, limits.may_stream, device.key());
+  const auto question = std::tuple(
+      cell, problem.dtype, problem.stages, problem.layers(), problem.steps, problem.batch,
+      problem.pitch, pass, limits.arithmetic, limits.has_ring, limits.may_stream, device.key());
   thread_local std::map<std::remove_const_t<decltype(question)>, Plan> answers;
   if (const auto found = answers.find(question); found != answers.end()) return found->second;
   if (answers.size() >= 1024) answers.clear();

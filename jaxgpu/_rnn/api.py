@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxgpu import _checks, _precision
 from jaxgpu._checks import Implementation
 from jaxgpu._precision import PrecisionLike
-from jaxgpu._rnn import checks, layer
+from jaxgpu._rnn import checks, layer, stacking
 from jaxgpu._rnn.spec import Config
 from jaxgpu._rnn.weights import Layers, LSTMState, RNNWeights
 
@@ -42,7 +42,8 @@ def lstm(
     Args:
         x: [*batch, T, D], or [T, *batch, D] with `time_major`. Any number of batch axes.
         weights: In any float dtype. A pair `(forward, backward)` makes the layer bidirectional:
-            `y` is then [..., 2*H], and states have a leading axis of 2.
+            `y` is then [..., 2*H], and states have a leading axis of 2. `Layers` of several are a
+            stack: `y` is the top layer's, and states have a leading axis of layers * directions.
         state: The initial `LSTMState(h, c)`. Each part broadcasts to [*batch, H]. Zero if None.
         lengths: [*batch] integers, clamped to 0..T. Past its length a row's `y` is zero, its
             state holds, and what `x` contains has no effect.
@@ -61,11 +62,10 @@ def lstm(
         `y`, laid out like `x` and in its dtype, and the final state in float32 (float64 for
         float64).
     """
-    x, config = _configure(
+    x, config = configure(
         "lstm", "lstm", x, precision, implementation, time_major, reverse, cell_clip
     )
-    arguments = checks.sequence(config, x, weights, state, reset_state, lengths, resets)
-    y, final = layer.recurrent_layer(arguments, config)
+    y, final = _sequence(config, x, weights, state, reset_state, lengths, resets)
     return y, LSTMState(*final)
 
 
@@ -87,9 +87,8 @@ def gru(
     As in PyTorch and cuDNN, `r` multiplies `h @ w_hn + b_hn`. The arguments are those of `lstm`,
     but a state is the one array `h`.
     """
-    x, config = _configure("gru", "gru", x, precision, implementation, time_major, reverse)
-    arguments = checks.sequence(config, x, weights, state, reset_state, lengths, resets)
-    y, (h,) = layer.recurrent_layer(arguments, config)
+    x, config = configure("gru", "gru", x, precision, implementation, time_major, reverse)
+    y, (h,) = _sequence(config, x, weights, state, reset_state, lengths, resets)
     return y, h
 
 
@@ -113,9 +112,8 @@ def elman(
     one array `h`.
     """
     cell = _checks.one_of("elman", "activation", activation, ("tanh", "relu"))
-    x, config = _configure("elman", cell, x, precision, implementation, time_major, reverse)
-    arguments = checks.sequence(config, x, weights, state, reset_state, lengths, resets)
-    y, (h,) = layer.recurrent_layer(arguments, config)
+    x, config = configure("elman", cell, x, precision, implementation, time_major, reverse)
+    y, (h,) = _sequence(config, x, weights, state, reset_state, lengths, resets)
     return y, h
 
 
@@ -134,10 +132,8 @@ def lstm_step(
 
     Rows where `reset` [*batch] is true start from `reset_state` instead of `state`.
     """
-    x, config = _configure("lstm_step", "lstm", x, precision, implementation, cell_clip=cell_clip)
-    y, final = layer.recurrent_step(
-        checks.step(config, x, weights, state, reset_state, reset), config
-    )
+    x, config = configure("lstm_step", "lstm", x, precision, implementation, cell_clip=cell_clip)
+    y, final = _step(config, x, weights, state, reset_state, reset)
     return y, LSTMState(*final)
 
 
@@ -152,10 +148,8 @@ def gru_step(
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """One step of `gru`. See `lstm_step`."""
-    x, config = _configure("gru_step", "gru", x, precision, implementation)
-    y, (h,) = layer.recurrent_step(
-        checks.step(config, x, weights, state, reset_state, reset), config
-    )
+    x, config = configure("gru_step", "gru", x, precision, implementation)
+    y, (h,) = _step(config, x, weights, state, reset_state, reset)
     return y, h
 
 
@@ -172,14 +166,36 @@ def elman_step(
 ) -> tuple[jax.Array, jax.Array]:
     """One step of `elman`. See `lstm_step`."""
     cell = _checks.one_of("elman_step", "activation", activation, ("tanh", "relu"))
-    x, config = _configure("elman_step", cell, x, precision, implementation)
-    y, (h,) = layer.recurrent_step(
-        checks.step(config, x, weights, state, reset_state, reset), config
-    )
+    x, config = configure("elman_step", cell, x, precision, implementation)
+    y, (h,) = _step(config, x, weights, state, reset_state, reset)
     return y, h
 
 
-def _configure(
+def _is_a_stack(weights: Any) -> bool:
+    return isinstance(weights, Layers) and len(weights) > 1
+
+
+def _sequence(config: Config, x: jax.Array, weights: Any, *rest: Any) -> layer.Outputs:
+    if _is_a_stack(weights):
+        return stacking.run(config.op, config, x, weights, *rest)
+    return layer.recurrent_layer(checks.sequence(config, x, weights, *rest), config)
+
+
+def _step(
+    config: Config, x: jax.Array, weights: Any, state: Any, reset_state: Any, reset: Any
+) -> layer.Outputs:
+    if not _is_a_stack(weights):
+        arguments = checks.step(config, x, weights, state, reset_state, reset)
+        outputs: layer.Outputs = layer.recurrent_step(arguments, config)
+        return outputs
+    reset = checks.step(config, x, weights[0], None, None, reset).resets
+    checks.reset_state_needs(config.op, "reset", reset, reset_state)
+    masks = (None, None, None) if reset is None else (reset_state, None, reset[None])
+    y, final = stacking.run(config.op, config, x[None], weights, state, *masks)
+    return y[0], final
+
+
+def configure(
     op: str,
     cell: str,
     x: Any,

@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     reset_state: tuple[jax.Array, ...] | None
     lengths: jax.Array | None
     resets: jax.Array | None
+    dropout: jax.Array | None = None  # Above an op's first layer, a factor for each value of x.
 
 
 def batch_and_steps(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], int]:
@@ -61,6 +62,27 @@ def sequence(
     )
     reset_state_needs(op, "resets", resets, reset_state)
     return arguments
+
+
+def next_layer(
+    config: Config, first: Arguments, x: Any, weights: Any, state: Any, reset_state: Any, index: int
+) -> Arguments:
+    """A layer of the stack that `first` begins. `x` is only its input's shape."""
+    directions = _directions(config, x, weights) if index else first.weights
+    own, wanted = (f"{len(d)} of {_size_of(d[0])}" for d in (directions, first.weights))
+    if own != wanted:
+        raise ValueError(
+            f"{config.op}: every layer must have the directions and the size of the first, "
+            f"{wanted}, but layer {index} has {own}.\nRun layers of other sizes in turn."
+        )
+    batch, _ = batch_and_steps(x.shape, config)
+    reset_state = None if first.resets is None else reset_state
+    return first._replace(
+        x=None,  # type: ignore[arg-type]
+        weights=directions,
+        state=_state(config, "state", state, directions, batch),
+        reset_state=_state(config, "reset_state", reset_state, directions, batch),
+    )
 
 
 def step(
@@ -132,8 +154,7 @@ def _directions(config: Config, x: jax.Array, weights: Any) -> tuple[RNNWeights,
     if isinstance(weights, Layers):
         if len(weights) != 1:
             raise ValueError(
-                f"{op}: weights must be those of one layer, got Layers of {len(weights)}.\n"
-                "Run each in turn, or pass them to from_weights of a layer in jaxgpu.nnx."
+                f"{op}: weights must be those of one layer, got Layers of {len(weights)}."
             )
         (weights,) = weights
     if isinstance(weights, RNNWeights):
@@ -148,13 +169,14 @@ def _directions(config: Config, x: jax.Array, weights: Any) -> tuple[RNNWeights,
         )
 
     pair = tuple(_weights(config, x, w, f"weights[{i}].") for i, w in enumerate(weights))
-    first, second = (
-        f"w_hh {w.w_hh.shape}" + ("" if w.w_hr is None else f" with w_hr {w.w_hr.shape}")
-        for w in pair
-    )
+    first, second = map(_size_of, pair)
     if first != second:
         raise ValueError(f"{op}: both directions must have one size, got {first} and {second}.")
     return pair
+
+
+def _size_of(w: RNNWeights) -> str:
+    return f"w_hh {w.w_hh.shape}" + ("" if w.w_hr is None else f" with w_hr {w.w_hr.shape}")
 
 
 def _weights(config: Config, x: jax.Array, given: RNNWeights, prefix: str) -> RNNWeights:

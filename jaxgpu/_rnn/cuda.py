@@ -1,9 +1,4 @@
-"""The recurrent op on CUDA: matrix products around one custom call a pass."""
-
-from __future__ import annotations
-
-import functools
-from typing import TYPE_CHECKING
+"""One layer on CUDA: matrix products around one custom call a pass."""
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +6,13 @@ from jax import lax
 
 from jaxgpu import _precision
 from jaxgpu._rnn import products, spec
-from jaxgpu.ffi.call import Arrays, Shapes
+from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import primal
-from jaxgpu.ffi.primitive import Avals, Kernel, Names
+from jaxgpu.ffi.primitive import Avals, Names
 from jaxgpu.ffi.rnn import Recurrence
 
-if TYPE_CHECKING:
-    from _jaxgpu_cuda import Device
 
-
-def _recurrence(operands: Avals, config: spec.Config) -> Recurrence:
+def recurrence(operands: Avals, config: spec.Config) -> Recurrence:
     x = operands["x"]
     _, directions, _, _, hidden = operands["w_hh"].shape
     is_accurate = x.dtype.itemsize == 4 and config.precision in _precision.ACCURATE_MODES
@@ -40,41 +32,65 @@ def _recurrence(operands: Avals, config: spec.Config) -> Recurrence:
     )
 
 
-def _forward(operands: Arrays, results: Names, config: spec.Config, by_xla: bool = False) -> Arrays:
-    rnn = _recurrence(operands, config)
-    w_ih, w_hh = _kernel_weights(rnn, operands)
-    projection = products.project(rnn, operands["x"], w_ih, by_xla=by_xla)
-    inputs = {"projection": projection, "w_hh": w_hh}
-    inputs |= _present(operands, *spec.MASKS)
-    states = _present(operands, *_states("initial_", "reset_"))
-    for name, value in (_biases(rnn, operands, config) | states | _first_h(rnn, operands)).items():
-        inputs[name] = _pad(rnn, value, -1)
+def forward(operands: Arrays, results: Names, config: spec.Config, by_xla: bool) -> Arrays:
+    rnn = recurrence(operands, config)
+    inputs = projection(rnn, operands, by_xla) | forward_inputs(rnn, operands, config)
+    inputs |= {name: padded(rnn, h, -1) for name, h in _first_h(rnn, operands).items()}
+    save = any(name in rnn.residuals() for name in results)
+    return forward_results(rnn, rnn.forward(inputs, save=save))
 
+
+def projection(rnn: Recurrence, operands: Arrays, by_xla: bool) -> Arrays:
+    return {"projection": products.project(rnn, operands["x"], _w_ih(rnn, operands), by_xla=by_xla)}
+
+
+def forward_inputs(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
+    """All but the projection."""
+    inputs = {"w_hh": _w_hh(rnn, operands)} | _present(operands, *spec.MASKS)
+    states = _present(operands, *_states("initial_", "reset_"))
+    for name, value in (_biases(rnn, operands, config) | states).items():
+        inputs[name] = padded(rnn, value, -1)
+    return inputs
+
+
+def forward_results(rnn: Recurrence, outputs: Arrays) -> Arrays:
     residuals = rnn.residuals()
-    outputs = rnn.forward(inputs, save=any(name in residuals for name in results))
     return {
         name: value if name in residuals else value[..., : rnn.hidden]
         for name, value in outputs.items()
     }
 
 
-def _backward(
-    operands: Arrays, results: Names, config: spec.Config, by_xla: bool = False
-) -> Arrays:
-    rnn = _recurrence(operands, config)
-    w_ih, w_hh = _kernel_weights(rnn, operands)
-    inputs = {"w_hh": w_hh} | _present(operands, *rnn.residuals(), *spec.MASKS)
-    for name, value in _present(operands, "d_y", *_states("d_final_")).items():
-        inputs[name] = _pad(rnn, value, -1)
-    outputs = rnn.backward(
-        inputs,
-        d_bias="d_b_ih" in results or "d_b_hh" in results,
-        d_reset=any(name in results for name in _states("d_reset_")),
-    )
+def backward(operands: Arrays, results: Names, config: spec.Config, by_xla: bool) -> Arrays:
+    rnn = recurrence(operands, config)
+    outputs = rnn.backward(backward_inputs(rnn, operands), **backward_options(results))
+    return gradients(rnn, operands, outputs, results, config, by_xla)
 
+
+def backward_inputs(rnn: Recurrence, operands: Arrays) -> Arrays:
+    inputs = {"w_hh": _w_hh(rnn, operands)} | _present(operands, *rnn.residuals(), *spec.MASKS)
+    for name, value in _present(operands, "d_y", *_states("d_final_")).items():
+        inputs[name] = padded(rnn, value, -1)
+    return inputs
+
+
+def backward_options(results: Names) -> dict[str, bool]:
+    stems = {"d_bias": "d_b_", "d_reset": "d_reset_"}
+    return {own: any(name.startswith(stem) for name in results) for own, stem in stems.items()}
+
+
+def gradients(
+    rnn: Recurrence,
+    operands: Arrays,
+    outputs: Arrays,
+    results: Names,
+    config: spec.Config,
+    by_xla: bool,
+) -> Arrays:
+    """From the `outputs` of the backward kernel."""
     d_projection = outputs.pop("d_projection")
     d_recurrent = outputs.pop("d_recurrent", d_projection)
-    x = _zero_padding(operands, config)
+    x, w_ih = _zero_padding(operands, config), _w_ih(rnn, operands)
     outputs |= products.gradients(
         rnn, x, w_ih, operands["h_before"], d_projection, d_recurrent, by_xla=by_xla
     )
@@ -85,9 +101,15 @@ def _backward(
             outputs["d_b_ih"] = d_bias[:, :, :3]
             outputs["d_b_hh"] = jnp.concatenate([d_bias[:, :, :2], d_bias[:, :, 3:]], axis=2)
 
-    gradients = {"d_x": outputs.pop("d_x")}
-    gradients |= {name: value[..., : rnn.hidden] for name, value in outputs.items()}
-    return {name: gradients[name].astype(operands[primal(name)].dtype) for name in results}
+    found = {"d_x": outputs.pop("d_x")}
+    found |= {name: value[..., : rnn.hidden] for name, value in outputs.items()}
+    return {name: found[name].astype(operands[primal(name)].dtype) for name in results}
+
+
+def workspace_bytes(rnn: Recurrence, operands: Avals, *, backward: bool) -> int:
+    widths = {operands["x"].shape[-1], rnn.hidden} if rnn.depth > 1 else operands["x"].shape[-1:]
+    of_products = (products.workspace_bytes(rnn, n, backward=backward) for n in widths)
+    return max(rnn.workspace_bytes(backward=backward), *of_products)
 
 
 def _biases(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
@@ -117,16 +139,19 @@ def _present(operands: Arrays, *names: str) -> Arrays:
     return {name: operands[name] for name in names if name in operands}
 
 
-def _pad(rnn: Recurrence, array: jax.Array, *unit_axes: int) -> jax.Array:
+def padded(rnn: Recurrence, array: jax.Array, *unit_axes: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     for axis in unit_axes:
         widths[axis] = (0, rnn.pitch - rnn.hidden)
     return array if rnn.pitch == rnn.hidden else jnp.pad(array, widths)
 
 
-def _kernel_weights(rnn: Recurrence, operands: Arrays) -> tuple[jax.Array, jax.Array]:
-    w_ih, w_hh = (operands[name].astype(rnn.dtype) for name in ("w_ih", "w_hh"))
-    return _pad(rnn, w_ih, -1), _pad(rnn, w_hh, 2, -1)
+def _w_ih(rnn: Recurrence, operands: Arrays) -> jax.Array:
+    return padded(rnn, operands["w_ih"].astype(rnn.dtype), -1)
+
+
+def _w_hh(rnn: Recurrence, operands: Arrays) -> jax.Array:
+    return padded(rnn, operands["w_hh"].astype(rnn.dtype), 2, -1)
 
 
 def _zero_padding(operands: Arrays, config: spec.Config) -> jax.Array:
@@ -137,33 +162,3 @@ def _zero_padding(operands: Arrays, config: spec.Config) -> jax.Array:
     time_axis = 1 if config.time_major else 2
     time = lax.broadcasted_iota(jnp.int32, x.shape, time_axis)
     return jnp.where(time < jnp.expand_dims(operands["lengths"], (time_axis, 3)), x, 0)
-
-
-def _explain(operands: Avals, config: spec.Config, device: Device, *, backward: bool) -> str:
-    rnn = _recurrence(operands, config)
-    return rnn.explain(device, rnn.plan(device, backward=backward))
-
-
-def _workspace_bytes(operands: Avals, config: spec.Config, *, backward: bool) -> int:
-    rnn, features = _recurrence(operands, config), operands["x"].shape[-1]
-    of_products = products.workspace_bytes(rnn, features, backward=backward)
-    return max(rnn.workspace_bytes(backward=backward), of_products)
-
-
-def _residuals(operands: Avals, config: spec.Config) -> Shapes:
-    return _recurrence(operands, config).residuals()
-
-
-FORWARD = Kernel(
-    _forward,
-    functools.partial(_explain, backward=False),
-    functools.partial(_workspace_bytes, backward=False),
-    _residuals,
-    run_for_export=functools.partial(_forward, by_xla=True),
-)
-BACKWARD = Kernel(
-    _backward,
-    functools.partial(_explain, backward=True),
-    functools.partial(_workspace_bytes, backward=True),
-    run_for_export=functools.partial(_backward, by_xla=True),
-)

@@ -2,33 +2,54 @@
 
 import functools
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxgpu import _sharding
-from jaxgpu._rnn import op, projected, reference, spec
+from jaxgpu._rnn import op, overlap, projected, reference, spec
 from jaxgpu._rnn.checks import Arguments, batch_and_steps
 from jaxgpu._rnn.weights import RNNWeights
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.primitive import Names
-from jaxgpu.ffi.rnn import GATES
+from jaxgpu.ffi.rnn import GATES, named_for, of_layer
 
-Outputs: TypeAlias = tuple[jax.Array, tuple[jax.Array, ...]]  # y, and (h,) or (h, c)
+State: TypeAlias = tuple[jax.Array, ...]  # (h,) or (h, c)
+Outputs: TypeAlias = tuple[jax.Array, State]  # y and the final state
+
+
+def recurrent_layer(arguments: Arguments, config: spec.Config) -> Outputs:
+    y, (final,) = recurrent_layers((arguments,), config)
+    return y, final
+
+
+def most_layers(first: Arguments, config: spec.Config) -> int:
+    """How many of the stack that it begins `recurrent_layers` may be given at once."""
+    (weights, *others), (batch, steps) = first.weights, batch_and_steps(first.x.shape, config)
+    if others or weights.w_hr is not None or config.implementation == "jax":
+        return 1
+    return overlap.most_layers(GATES[config.cell], steps, math.prod(batch), len(weights.w_hh))
 
 
 # The jit makes an eager call one dispatch.
 @functools.partial(jax.jit, static_argnames="config")
-def recurrent_layer(arguments: Arguments, config: spec.Config) -> Outputs:
-    batch = _sharding.batch_labels(arguments.x.ndim - 2)
+def recurrent_layers(
+    layers: tuple[Arguments, ...], config: spec.Config
+) -> tuple[jax.Array, list[State]]:
+    """The top layer's y, and each one's final state. Only the first has an `x`."""
+    x, weights = layers[0][:2]
+    batch = _sharding.batch_labels(x.ndim - 2)
     tokens = "." + batch if config.time_major else batch + "."
-    labels = Arguments(tokens + ".", "", batch + ".", batch + ".", batch, tokens)  # type: ignore[arg-type]
-    states = ("." * (len(arguments.weights) - 1) + batch + ".",) * len(config.state_parts)
-    y, final = _sharding.by_shards(
-        lambda _, shard: _run(config, shard), arguments, labels, (tokens + ".", states)
+    labels: Any = tokens + ".", "", batch + ".", batch + ".", batch, tokens, tokens + "."
+    states = ("." * (len(weights) - 1) + batch + ".",) * len(config.state_parts)
+    y, finals = _sharding.by_shards(
+        lambda _, shard: _run(config, shard),
+        layers,
+        (Arguments(*labels),) * len(layers),
+        (tokens + ".", [states] * len(layers)),
     )
-    return _sharding.laid_out(y, (*_sharding.spec_of(arguments.x)[:-1], None)), final
+    return _sharding.laid_out(y, (*_sharding.spec_of(x)[:-1], None)), finals
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -39,22 +60,32 @@ def recurrent_step(arguments: Arguments, config: spec.Config) -> Outputs:
     return y[0], state
 
 
-def _run(config: spec.Config, arguments: Arguments) -> Outputs:
-    operands = _canonical(arguments, config)
+def _run(config: spec.Config, layers: tuple[Arguments, ...]) -> tuple[jax.Array, list[State]]:
+    first = layers[0]
+    operands = _canonical(first, config)
+    for index, own in enumerate(layers[1:], 1):
+        given = _canonical(own._replace(x=first.x), config)
+        given = {name: value for name, value in given.items() if name not in ("x", *spec.MASKS)}
+        if own.dropout is not None:
+            shape = spec.result_shapes(operands, config)["y"].shape
+            given["dropout"] = jax.lax.stop_gradient(own.dropout).reshape(shape)
+        operands |= named_for(given, index)
     operands = _sharding.vary_together(operands, masters=spec.weight_names(operands))
-    results = tuple(spec.result_shapes(operands, config))
-    outputs = _compute(operands, results, config)
+    outputs = _compute(operands, tuple(spec.result_shapes(operands, config)), config)
+
+    def final(own: Arrays) -> State:
+        states = (own[f"final_{part}"] for part in config.state_parts)
+        return tuple(s.reshape(*_state_axes(first, config), s.shape[-1]) for s in states)
 
     y = outputs["y"]
-    y = y.reshape(*arguments.x.shape[:-1], math.prod(y.shape[-2:]))
-    states = (outputs[f"final_{part}"] for part in config.state_parts)
-    return y, tuple(s.reshape(*_state_axes(arguments, config), s.shape[-1]) for s in states)
+    y = y.reshape(*first.x.shape[:-1], math.prod(y.shape[-2:]))
+    return y, [final(of_layer(outputs, index)) for index in range(len(layers))]
 
 
 def _compute(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     if config.implementation == "jax":
         return reference.forward(operands, results, config)
-    if "w_hr" not in operands:
+    if "w_hr" not in operands or not projected.is_quicker(operands, config):
         return op.forward(operands, results, config)
     if config.implementation is not None:
         return projected.forward(operands, results, config)
@@ -72,7 +103,7 @@ def _state_axes(arguments: Arguments, config: spec.Config) -> tuple[int, ...]:
 
 
 def _canonical(arguments: Arguments, config: spec.Config) -> Arrays:
-    x, weights, state, reset_state, lengths, resets = arguments
+    x, weights, state, reset_state, lengths, resets, _ = arguments
     batch, steps = batch_and_steps(x.shape, config)
     rows = math.prod(batch)
     tokens = (1, steps, rows) if config.time_major else (1, rows, steps)

@@ -1,9 +1,11 @@
 """The recurrent op as a primitive, how `vmap` keeps it to one launch, and how it is sharded."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from jaxgpu._rnn import cuda, reference, spec
+from jaxgpu._rnn import in_turn, reference, routes, spec
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import ResidualOp, define_derivatives, primal
 from jaxgpu.ffi.partition import Factors, Partitioning
@@ -52,14 +54,15 @@ def _adapt(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays,
     return operands | masters, config
 
 
+by_reference = functools.partial(in_turn.forward, reference.forward)
 forward = ResidualOp(
     "rnn",
     "forward",
     shapes=spec.result_shapes,
-    reference=reference.forward,
-    off_cuda=reference.forward,
-    kernel=cuda.FORWARD,
+    reference=by_reference,
+    off_cuda=by_reference,
+    kernel=routes.FORWARD,
     batch=_batch,
     partitioning=Partitioning(_factors, _adapt),
 )
-define_derivatives(forward, cuda.BACKWARD, reference.tangent)
+define_derivatives(forward, routes.BACKWARD, functools.partial(in_turn.tangent, reference.tangent))

@@ -3,6 +3,9 @@
 They are XLA's, except where ours are known to be better. `_is_ours` has the cases.
 """
 
+import re
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +16,7 @@ from jaxgpu.ffi.rnn import Recurrence
 
 CUBLAS_WORKSPACE_BYTES = 32 * 2**20
 _MOST_MEMORY_BOUND_PITCH = 512
+_SHORTEST_PART, _LONGEST_SUM = 2**11, 2**16  # In tokens.
 
 _OF_WEIGHTS = ("d_w_ih", "d_w_hh")
 
@@ -70,22 +74,44 @@ def _multiply(
 
 
 def _by_xla(name: str, rnn: Recurrence, a: jax.Array, b: jax.Array) -> jax.Array:
-    subscripts = {
-        "projection": "nijd,ndrgh->nijrgh",
-        "d_x": "nijk,ndk->nijd",
-        "d_w_ih": "nijd,nijrgh->ndrgh",
-        "d_w_hh": "nijrp,nijrgh->nrpgh",
-    }[name]
-    if name == "d_x":  # einsum would put r, g and h in another order, at the price of a transpose.
-        a, b = lax.collapse(a, 3), lax.collapse(b, 2)
     is_accurate = rnn.tf32x3 or not rnn.tensor_cores
-    return jnp.einsum(
-        subscripts,
-        a,
-        b,
-        precision=lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT,
-        preferred_element_type=jnp.float32 if name in _OF_WEIGHTS else None,
-    )
+    precision = lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT
+    if name in _OF_WEIGHTS:
+        subscripts = "d,rgh->drgh" if name == "d_w_ih" else "rp,rgh->rpgh"
+        return summed_over_tokens(subscripts, a, b, precision)
+    if name == "projection":
+        return jnp.einsum("nijd,ndrgh->nijrgh", a, b, precision=precision)
+    # einsum would put r, g and h in another order, at the price of a transpose.
+    return jnp.einsum("nijk,ndk->nijd", lax.collapse(a, 3), lax.collapse(b, 2), precision=precision)
+
+
+def summed_over_tokens(
+    subscripts: str, a: jax.Array, b: jax.Array, precision: lax.Precision
+) -> jax.Array:
+    """XLA's product of two [N, T, B, ...] or [N, B, T, ...], in float32, with N in front.
+
+    The subscripts are for the other axes. Tensor cores round toward zero as they add, so a long
+    sum is cut into parts, which are added outside them.
+    """
+    of_a, of_b, of_result = re.split(",|->", subscripts)
+    options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
+    tokens = a.shape[1] * a.shape[2]
+    if jax.export.is_symbolic_dim(tokens) or tokens <= _LONGEST_SUM:
+        return jnp.einsum(f"nij{of_a},nij{of_b}->n{of_result}", a, b, **options)
+
+    # The parts' results should be small beside b. Padding would copy both operands.
+    wanted = min(max(_SHORTEST_PART, 32 * a.shape[-1]), _LONGEST_SUM // 2)
+    size = next((n for n in range(wanted, _LONGEST_SUM + 1) if tokens % n == 0), wanted)
+
+    def in_parts(x: jax.Array) -> jax.Array:
+        x = lax.collapse(x, 1, 3)
+        x = jnp.pad(x, [(0, 0), (0, -tokens % size)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(len(x), -1, size, *x.shape[2:])
+
+    parts = jnp.einsum(f"nij{of_a},nij{of_b}->ni{of_result}", in_parts(a), in_parts(b), **options)
+    # Or XLA might join the two sums again.
+    total: jax.Array = lax.optimization_barrier(parts).sum(1)
+    return total
 
 
 def _sizes(rnn: Recurrence) -> tuple[int, int, int, int]:

@@ -1,4 +1,4 @@
-"""An LSTM with a projection, as a plain LSTM that the kernels can run.
+"""A small LSTM with a projection, as a plain LSTM that has one product a step.
 
 Its output is h = m @ w_hr, where m is what a plain LSTM would put out. So h @ w_hh equals
 m @ (w_hr @ w_hh): the loop can carry m, with one product a step, and h follows afterwards. A state
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.core import max_dim
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgpu import _precision
@@ -22,7 +23,19 @@ from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import RESIDUALS, d, recomputed
 from jaxgpu.ffi.primitive import Names
 
+_MOST_UNITS = 512  # A cluster holds the weights of so many.
 _AXIS_OF_DIRECTIONS = {"w_ih": 2, "x": None, "lengths": None, "resets": None}  # Otherwise 1.
+
+
+def is_quicker(operands: Arrays, config: spec.Config) -> bool:
+    """Whether this beats the two chained products that the op itself takes."""
+    hidden, outputs = operands["w_hr"].shape[2:]
+    steps = operands["x"].shape[1 if config.time_major else 2]
+    if any(map(jax.export.is_symbolic_dim, (*operands["x"].shape, hidden, outputs))):
+        return True
+    if steps == 1:
+        return config.implementation is not None
+    return bool(steps == 0 or hidden <= _MOST_UNITS or 2 * outputs > hidden)
 
 
 def forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
@@ -70,6 +83,9 @@ def _by_reference_jvp(
 ) -> tuple[Arrays, Arrays]:
     (given,), names = primals, spec.residual_names(config)
     outputs = reference.forward(given, names, config)
+    h, c = outputs["h_before"], outputs["c_before"]  # `forward` keeps an h that is as wide as c.
+    more = max_dim(c.shape[-1] - h.shape[-1], 0)
+    outputs["h_before"] = jnp.pad(h, [(0, 0)] * (h.ndim - 1) + [(0, more)])
     saved = {name: checkpoint_name(outputs.pop(name), RESIDUALS) for name in names}
     moving = {
         d(name): tangent

@@ -8,12 +8,11 @@ finds derivatives from those, without running the recurrence again. Inside both,
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import max_dim
 
 from jaxgpu._rnn import spec
 from jaxgpu.ffi.call import Arrays
@@ -26,20 +25,46 @@ State: TypeAlias = tuple[jax.Array, ...]  # (h,) or (h, c)
 Cell: TypeAlias = Callable[[State, Any], tuple[State, Arrays]]
 
 
-def forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    """Takes and returns the canonical form."""
-    given = _widened(operands, operands, config)
+class Products(NamedTuple):
+    """How operands are multiplied. The reference's own are those of `EXACT`."""
+
+    dtype: Any  # None leaves them as they are.
+    precision: lax.Precision
+
+    def times(self, rows: jax.Array, weights: jax.Array, wide: bool = True) -> jax.Array:
+        """[..., N, B, K] by [N, K, M]. `einsum` would swap the two, at the price of a transpose."""
+        groups = rows.ndim - 3
+        numbers = (((rows.ndim - 1,), (1,)), ((groups,), (0,)))
+        result = None
+        if self.dtype is not None:
+            rows, weights = rows.astype(self.dtype), weights.astype(self.dtype)
+            result = jnp.float32 if wide else self.dtype
+        product = lax.dot_general(rows, weights, numbers, self.precision, result)
+        return jnp.moveaxis(product, 0, groups)
+
+
+EXACT = Products(None, lax.Precision.HIGHEST)
+_times = EXACT.times
+
+
+def forward(
+    operands: Arrays, results: Names, config: spec.Config, products: Products = EXACT
+) -> Arrays:
+    """Takes and returns the canonical form of one layer."""
+    given, x = widened(operands, operands, config), operands["x"]
 
     def direction(r: int) -> Arrays:
-        own = _of_direction(given, r)
+        own = of_direction(given, r)
 
         def cell(state: State, from_x: jax.Array) -> tuple[State, Arrays]:
-            slots = _slots(from_x, _times(state[0], own["w_hh"]), own.get("bias"), config)
-            residuals = zip(spec.residual_names(config), (slots, *state), strict=True)
+            from_h, wide = products.times(state[0], own["w_hh"], wide=False), state[0].dtype
+            slots = _slots(from_x.astype(wide), from_h.astype(wide), own.get("bias"), config)
+            values = slots.astype(x.dtype), state[0].astype(x.dtype), *state[1:]
+            residuals = zip(spec.residual_names(config), values, strict=True)
             kept = {name: value for name, value in residuals if name in results}
-            return _activate(slots, state, own.get("w_hr"), config), kept
+            return _projected(activate(slots, state, config), own.get("w_hr"), products), kept
 
-        return _loop(cell, _times(own["x"], own["w_ih"]), own, r, config)
+        return _loop(cell, products.times(own["x"], own["w_ih"], wide=False), own, r, config)
 
     return _canonical(list(map(direction, range(operands["w_hh"].shape[1]))), operands, config)
 
@@ -56,11 +81,11 @@ def tangent(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     saved = operands
     if operands["x"].dtype.itemsize < 4:  # Residuals of 16 bits would cost it its accuracy.
         saved = forward(fixed | {"x": fixed["x"].astype(jnp.float32)}, names, config)
-    given, moving = _widened(fixed, fixed, config), _widened(tangents, fixed, config)
+    given, moving = widened(fixed, fixed, config), widened(tangents, fixed, config)
 
     def direction(r: int) -> Arrays:
-        own, d_own = _of_direction(given, r), _of_direction(moving, r)
-        slots, before = _recalled(saved, own, r, config)
+        own, d_own = of_direction(given, r), of_direction(moving, r)
+        slots, before = recalled(saved, own, r, config)
 
         zero = jnp.zeros_like(slots, shape=(*slots.shape[:3], *own["w_hh"].shape[2:]))
         d_from_x = d_from_h = zero
@@ -77,11 +102,12 @@ def tangent(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
             d_from_h = _times(d_state[0], own["w_hh"])
             d_slots += _slots(jnp.zeros_like(d_from_h), d_from_h, None, config)
 
-            def activate(slots: jax.Array, state: State, w_hr: jax.Array | None) -> State:
-                return _activate(slots, state, own.get("w_hr") if w_hr is None else w_hr, config)
+            def after(slots: jax.Array, state: State, w_hr: jax.Array | None) -> State:
+                w_hr = own.get("w_hr") if w_hr is None else w_hr
+                return _projected(activate(slots, state, config), w_hr, EXACT)
 
             at = slots, state, own["w_hr"] if "w_hr" in d_own else None
-            return jax.jvp(activate, at, (d_slots, d_state, d_own.get("w_hr")))[1], {}
+            return jax.jvp(after, at, (d_slots, d_state, d_own.get("w_hr")))[1], {}
 
         return _loop(cell, (slots, before, d_slots), d_own, r, config, of_tangents=True)
 
@@ -89,7 +115,7 @@ def tangent(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     return {d(name): value for name, value in outputs.items()}
 
 
-def _widened(values: Arrays, operands: Arrays, config: spec.Config) -> Arrays:
+def widened(values: Arrays, operands: Arrays, config: spec.Config) -> Arrays:
     """Operands or their tangents as the loop takes them, with every state and the masks."""
     x = operands["x"]
     wide, time_axis = spec.state_dtype(x), 1 if config.time_major else 2
@@ -110,11 +136,11 @@ def _widened(values: Arrays, operands: Arrays, config: spec.Config) -> Arrays:
     if "resets" in operands:
         given["resets"] = jnp.moveaxis(operands["resets"], time_axis, 0) & given.get("active", True)
     if "x" in given:
-        given["x"] = _unpadded(given.get("active"), jnp.moveaxis(given["x"], time_axis, 0))
+        given["x"] = unpadded(given.get("active"), jnp.moveaxis(given["x"], time_axis, 0))
     return given
 
 
-def _of_direction(given: Arrays, r: int) -> Arrays:
+def of_direction(given: Arrays, r: int) -> Arrays:
     return {
         name: value
         if name in ("x", "active", "resets")
@@ -123,25 +149,30 @@ def _of_direction(given: Arrays, r: int) -> Arrays:
     }
 
 
+def order_of(own: Arrays, r: int, config: spec.Config) -> tuple[bool, jax.Array | None]:
+    """Whether a direction runs in reverse, and the steps before which its state is replaced."""
+    reverse, resets = config.reverse or r == 1, own.get("resets")
+    if resets is not None and reverse:  # The boundary at t lies before step t - 1.
+        resets = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
+    return reverse, resets
+
+
 def _loop(
     cell: Cell, inputs: Any, own: Arrays, r: int, config: spec.Config, of_tangents: bool = False
 ) -> Arrays:
     """Runs one direction under its masks. They only select, so they act on tangents alike."""
-    reverse = config.reverse or r == 1
-    resets = own.get("resets")
-    if resets is not None and reverse:  # The boundary at t lies before step t - 1.
-        resets = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
+    reverse, resets = order_of(own, r, config)
     initial = tuple(own[f"initial_{part}"] for part in config.state_parts)
     reset_state = tuple(own[f"reset_{part}"] for part in config.state_parts)
 
     def step(state: State, of_step: Any) -> tuple[State, Arrays]:
         inputs, active, reset = of_step
         if reset is not None:
-            state = jax.tree.map(functools.partial(_select, reset), reset_state, state)
-        after, kept = cell(tuple(_unpadded(active, part) for part in state), inputs)
-        y = _unpadded(active, after[0])
+            state = jax.tree.map(functools.partial(select, reset), reset_state, state)
+        after, kept = cell(tuple(unpadded(active, part) for part in state), inputs)
+        y = unpadded(active, after[0])
         if active is not None:
-            after = jax.tree.map(functools.partial(_select, active), after, state)
+            after = jax.tree.map(functools.partial(select, active), after, state)
         return after, kept | {"y": y}
 
     body = recomputed(step) if of_tangents else step
@@ -164,16 +195,15 @@ def _canonical(runs: list[Arrays], operands: Arrays, config: spec.Config) -> Arr
         value = jnp.moveaxis(jnp.stack(parts, axis=3), 0, 1 if config.time_major else 2)
         if name == "preactivations":
             value = value.reshape(*value.shape[:-1], SLOTS[config.cell], hidden)
-        if name != "y":  # A projection may make h wider than the pitch.
-            width = max_dim(pitch, value.shape[-1]) if "w_hr" in operands else pitch
-            value = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, width - value.shape[-1])])
+        if name != "y" and (name != "h_before" or "w_hr" not in operands):
+            value = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, pitch - hidden)])
         value = value.swapaxes(-1, -2) if name == "preactivations" else value
         return value if name == "c_before" else value.astype(operands["x"].dtype)
 
     return {name: join(name) for name in runs[0]}
 
 
-def _recalled(saved: Arrays, own: Arrays, r: int, config: spec.Config) -> tuple[jax.Array, State]:
+def recalled(saved: Arrays, own: Arrays, r: int, config: spec.Config) -> tuple[jax.Array, State]:
     """One direction's slots and states before each step, from the residuals."""
     outputs, hidden = own["w_hh"].shape[1], own["w_hh"].shape[2] // GATES[config.cell]
 
@@ -181,26 +211,19 @@ def _recalled(saved: Arrays, own: Arrays, r: int, config: spec.Config) -> tuple[
         value = saved[name].swapaxes(-1, -2) if name == "preactivations" else saved[name]
         value = lax.slice_in_dim(value, 0, outputs if name == "h_before" else hidden, axis=-1)
         value = jnp.moveaxis(value, 1 if config.time_major else 2, 0)
-        return _unpadded(own.get("active"), lax.index_in_dim(value, r, 3, keepdims=False))
+        return unpadded(own.get("active"), lax.index_in_dim(value, r, 3, keepdims=False))
 
     slots, *before = map(recall, spec.residual_names(config))
     return lax.collapse(slots, 3), tuple(before)
 
 
-def _select(mask: jax.Array, chosen: jax.Array, otherwise: jax.Array | int) -> jax.Array:
+def select(mask: jax.Array, chosen: jax.Array, otherwise: jax.Array | int) -> jax.Array:
     return jnp.where(jnp.expand_dims(mask, range(mask.ndim, chosen.ndim)), chosen, otherwise)
 
 
-def _unpadded(active: jax.Array | None, value: jax.Array) -> jax.Array:
+def unpadded(active: jax.Array | None, value: jax.Array) -> jax.Array:
     """Masking the inputs of a padded step, and not just its results, keeps NaN out of gradients."""
-    return value if active is None else _select(active, value, 0)
-
-
-def _times(rows: jax.Array, weights: jax.Array) -> jax.Array:
-    """[..., N, B, K] by [N, K, M]. `einsum` would swap the two, at the price of a transpose."""
-    groups = rows.ndim - 3
-    numbers = (((rows.ndim - 1,), (1,)), ((groups,), (0,)))
-    return jnp.moveaxis(lax.dot_general(rows, weights, numbers, lax.Precision.HIGHEST), 0, groups)
+    return value if active is None else select(active, value, 0)
 
 
 def _slots(
@@ -214,8 +237,12 @@ def _slots(
     return slots if bias is None else slots + jnp.broadcast_to(bias[:, None], slots.shape)
 
 
-def _activate(slots: jax.Array, state: State, w_hr: jax.Array | None, config: spec.Config) -> State:
-    """The state after one step of [N, B] rows."""
+def _projected(state: State, w_hr: jax.Array | None, products: Products) -> State:
+    return state if w_hr is None else (products.times(state[0], w_hr), *state[1:])
+
+
+def activate(slots: jax.Array, state: State, config: spec.Config) -> State:
+    """The state after one step of [N, B] rows, before any projection."""
     count = SLOTS[config.cell]
     gates = lax.split(slots, [slots.shape[2] // count] * count, axis=2)
     if config.cell == "tanh":
@@ -231,5 +258,4 @@ def _activate(slots: jax.Array, state: State, w_hr: jax.Array | None, config: sp
     c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
     if (limit := config.cell_clip) is not None:  # Not `clip`, which halves the gradient at a tie.
         c = jnp.where(c > limit, limit, jnp.where(c < -limit, -limit, c))
-    h = jax.nn.sigmoid(o) * jnp.tanh(c)
-    return h if w_hr is None else _times(h, w_hr), c
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c

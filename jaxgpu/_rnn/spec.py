@@ -13,6 +13,11 @@ a projection has outputs P wide; otherwise P is H. Those marked ? are optional.
     resets?     [...], bool
     initial_h?, initial_c?, reset_h?, reset_c?, shaped like the final state
 
+An op may hold a stack of layers of one size, with one direction and no projection. Each layer above
+the first has its own weights and states, whose names end in "_l" and its number. `y` is the top
+layer's. Such a layer may have `dropout`, a factor for each value of the `y` below it, and keeps
+that `y` as the residual `below`.
+
 The states are in `state_dtype`. Weights keep the dtype that they came in.
 """
 
@@ -26,6 +31,7 @@ import numpy as np
 from jaxgpu._checks import Implementation
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals, Names
+from jaxgpu.ffi.rnn import layer_of, named_for, stem_of
 
 _WEIGHTS = ("w_ih", "w_hh", "w_hr", "b_ih", "b_hh")
 MASKS = ("lengths", "resets")
@@ -58,8 +64,13 @@ def joined_bias(operands: Arrays, config: Config) -> jax.Array:
     return jnp.concatenate([(b_ih + b_hh)[:, :, :2], b_ih[:, :, 2:], b_hh[:, :, 2:]], axis=2)
 
 
+def depth(operands: Avals) -> int:
+    """How many layers the op holds."""
+    return 1 + max(map(layer_of, operands))
+
+
 def weight_names(operands: Avals) -> list[str]:
-    return [name for name in operands if name in _WEIGHTS]
+    return [name for name in operands if stem_of(name) in _WEIGHTS]
 
 
 def residual_names(config: Config) -> Names:
@@ -69,7 +80,7 @@ def residual_names(config: Config) -> Names:
 
 def batch_axis(name: str, config: Config) -> int | None:
     """Where B lies in an operand, result or residual. None for weights."""
-    if name in _WEIGHTS:
+    if stem_of(name) in _WEIGHTS:
         return None
     if name == "lengths":
         return 1
@@ -83,7 +94,11 @@ def result_shapes(operands: Avals, config: Config) -> Shapes:
     groups, directions, outputs, _, hidden = operands["w_hh"].shape
     rows = (groups, directions, x.shape[batch_axis("x", config)])
     widths = {"h": outputs, "c": hidden}
-    return {"y": jax.ShapeDtypeStruct((*x.shape[:3], directions, outputs), x.dtype)} | {
+    finals = {
         f"final_{part}": jax.ShapeDtypeStruct((*rows, widths[part]), state_dtype(x))
         for part in config.state_parts
     }
+    shapes = {"y": jax.ShapeDtypeStruct((*x.shape[:3], directions, outputs), x.dtype)}
+    for layer in range(depth(operands)):
+        shapes |= named_for(finals, layer)
+    return shapes

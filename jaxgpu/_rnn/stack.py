@@ -1,6 +1,5 @@
 """A stack of recurrent layers: all that the frameworks' modules and the converters share."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxgpu import _checks
-from jaxgpu._rnn import api, checks
+from jaxgpu._rnn import api, checks, stacking
 from jaxgpu._rnn.weights import (
     GATES_BY_FUNCTION,
     Layer,
@@ -24,8 +23,6 @@ from jaxgpu._rnn.weights import (
     split_key,
     stacked_hint,
 )
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"lstm": api.lstm, "gru": api.gru, "elman": api.elman}
 
 
 class Sizes(NamedTuple):
@@ -197,8 +194,9 @@ def run(
     x: Any,
     state: Any,
     *,
-    between: Callable[[jax.Array], jax.Array] = lambda y: y,
+    between: stacking.Between | None = None,
     dtype: DTypeLike | None = None,
+    lengths: Any = None,
     resets: Any = None,
     reset_state: Any = None,
     **options: Any,
@@ -213,18 +211,13 @@ def run(
             f"{op}: x must have {w_ih.shape[0]} features on its last axis, got {x.shape}."
         )
     x = x if dtype is None else _checks.as_dtype(x, _checks.requested_dtype(op, "dtype", dtype))
-    batch = x.shape[1:-1] if options.get("time_major") else x.shape[:-2]
-    split = functools.partial(_for_each_layer, op, cell, layers, batch)
-    starts, restarts = split("state", state), split("reset_state", reset_state)
-    checks.reset_state_needs(op, "resets", resets, reset_state)
-
-    finals: list[Any] = []
-    for layer, start, restart in zip(layers, starts, restarts, strict=True):
-        x = between(x) if finals else x
-        restart = None if resets is None else restart
-        x, final = _FUNCTIONS[cell](x, layer, start, resets=resets, reset_state=restart, **options)
-        finals.append(final)
-    return x, _joined(finals, ways=len(directions(layers[0])))
+    if cell == "elman":
+        activation = options.pop("activation", "tanh")
+        kind = _checks.one_of(cell, "activation", activation, ("tanh", "relu"))
+    options = {"precision": None, "implementation": None, "time_major": False} | options
+    x, config = api.configure(cell, kind if cell == "elman" else cell, x, **options)
+    y, final = stacking.run(op, config, x, layers, state, reset_state, lengths, resets, between)
+    return y, LSTMState(*final) if cell == "lstm" else final[0]
 
 
 def step(
@@ -254,45 +247,3 @@ def step(
 def initializer_of(name: str, kernel: Any, recurrent_kernel: Any, bias: Any) -> Any:
     """Which of Flax's three makes the array of this name."""
     return bias if name.startswith("b_") else recurrent_kernel if "w_hh" in name else kernel
-
-
-def _for_each_layer(
-    op: str, cell: str, layers: Layers, batch: tuple[int, ...], name: str, state: Any
-) -> list[Any]:
-    if state is None:
-        return [None] * len(layers)
-    if isinstance(state, tuple | list) != (cell == "lstm") or (cell == "lstm" and len(state) != 2):
-        wanted = "an LSTMState(h, c)" if cell == "lstm" else "one array"
-        raise ValueError(f"{op}: {name} must be {wanted}, got {type(state).__name__}.")
-    ways = len(directions(layers[0]))
-    count = len(layers) * ways
-
-    def split(part: Any) -> list[jax.Array]:
-        part = _checks.floats(op, name, part)
-        full = (count, *batch, *part.shape[-1:])
-        if part.ndim == 1 or (
-            count == 1 and part.ndim == len(batch) + 1
-        ):  # The second is a cell's.
-            return [part] * len(layers)
-        if part.ndim != len(full) or part.shape[0] != count:
-            raise ValueError(
-                f"{op}: each array of {name} must be [layers * directions, *batch, H] = {full}, "
-                f"{'[*batch, H] ' * (count == 1)}or [H], got {part.shape}."
-            )
-        each: list[jax.Array] = _split(part, ways=ways)
-        return each
-
-    return list(map(LSTMState, *map(split, state))) if cell == "lstm" else split(state)
-
-
-# The jits make each of these one dispatch in an eager call.
-@functools.partial(jax.jit, static_argnames="ways")
-def _split(part: jax.Array, ways: int) -> list[jax.Array]:
-    return list(jnp.unstack(part)) if ways == 1 else jnp.split(part, part.shape[0] // ways)
-
-
-@functools.partial(jax.jit, static_argnames="ways")
-def _joined(finals: list[Any], ways: int) -> Any:
-    return jax.tree.map(
-        lambda *parts: (jnp.stack if ways == 1 else jnp.concatenate)(parts), *finals
-    )

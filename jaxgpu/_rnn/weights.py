@@ -98,8 +98,8 @@ Layer: TypeAlias = RNNWeights | tuple[RNNWeights, RNNWeights]
 class Layers(tuple[Layer, ...]):
     """The weights of a stack: for each layer an `RNNWeights`, or a pair (forward, backward).
 
-    It is a type of its own so that two layers are never taken for the two directions of one. If
-    it has one layer, `lstm` and the other functions take it as it is. `+` joins two stacks.
+    It is a type of its own so that two layers are never taken for the two directions of one. `lstm`
+    and the other functions take it as it is. `+` joins two stacks.
     """
 
     def __repr__(self) -> str:

@@ -129,7 +129,7 @@ def why_left(equation: core.JaxprEqn, mark: str) -> str:
 
 @functools.cache
 def _facts(gpu: Any, card: Any, is_portable: bool) -> Any:
-    device = (gpu and loader.query(gpu)) or loader.facts_of(card)
+    device = loader.facts_for(gpu, card)
     return device.portable() if is_portable else device
 
 

@@ -1,5 +1,6 @@
 """The cases of the recurrent layers and of their single steps."""
 
+import dataclasses
 from typing import Any, TypeAlias
 
 import jax
@@ -40,6 +41,7 @@ def cases(setting: Setting) -> list[Case]:
         _layer(setting, "lstm", "float16", steps=64, batch=16, hidden=1024, masks="lengths"),
         _layer(setting, "gru", "highest", steps=32, batch=32, hidden=1024),
         _layer(setting, "lstm", "bfloat16", steps=12, batch=1024, hidden=768),
+        _stack(_layer(setting, "gru", "highest", steps=128, batch=16, hidden=128, masks="lengths")),
         _steps(setting, "lstm", "float16", steps=32, batch=64, hidden=256),
         _steps(setting, "gru", "tf32", steps=32, batch=256, hidden=128),
         _steps(setting, "elman", "bfloat16", steps=32, batch=64, hidden=1024),
@@ -89,6 +91,22 @@ def _layer(
     }
     arguments = _arguments(cell, dtype, dtype, steps, batch, hidden)
     return Case(name, ours, plain, arguments, {m: indices[m] for m in masks.split()}, *LIMITS[kind])
+
+
+def _stack(layer: Case) -> Case:
+    """The layer twice over, with the same weights and the same first state."""
+
+    def ours(weights: Any, state: State, **inputs: Any) -> dict[str, Any]:
+        both = jax.tree.map(lambda part: jnp.stack([part, part]), state)
+        return layer.ours(weights=jaxgpu.Layers([weights] * 2), state=both, **inputs)
+
+    def plain(x: jax.Array, **inputs: Any) -> dict[str, Any]:
+        lower = layer.plain(x=x, **inputs)
+        upper = layer.plain(x=lower["y"], **inputs)
+        final = jax.tree.map(lambda *parts: jnp.stack(parts), lower["final"], upper["final"])
+        return {"y": upper["y"], "final": final}
+
+    return dataclasses.replace(layer, name=f"{layer.name} stack", ours=ours, plain=plain)
 
 
 def _steps(setting: Setting, cell: str, kind: str, steps: int, batch: int, hidden: int) -> Case:

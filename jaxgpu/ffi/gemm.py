@@ -33,6 +33,7 @@ _OWN_MODES = {"float16": "fp16", "bfloat16": "bf16"}
 _SEAL_BYTES = 16
 _FEW_ROWS = 32
 _THIN_SPLIT_DEPTH = 512
+_TENSOR_CORE_DEPTH = 2**14  # A longer sum in a tensor core, which truncates, shows its bias.
 _THIN_PARTIAL_BYTES = 2**27
 
 
@@ -169,6 +170,8 @@ class Product:
             return 1 if depth < 2048 else ceil_div(depth, _THIN_SPLIT_DEPTH)
         least = 4096 if self.a.mode == "ieee" else 1024
         most = 256 if self.split_columns >= 128 else 64  # Narrow ones often lie side by side.
+        if self.a.mode not in (*_TWO_PIECE_MODES, "ieee"):
+            most = max(most, depth // _TENSOR_CORE_DEPTH)
         return min(max(depth // max(8 * self.split_columns, least), 1), most)
 
     def workspace_bytes(self) -> int:

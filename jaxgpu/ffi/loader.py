@@ -6,6 +6,7 @@ It starts no back end, touches no device and compiles nothing.
 
 from __future__ import annotations
 
+import functools
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,10 @@ def _facts(module: ModuleType, card: _cards.Card) -> Device:
 _loaded = _load()
 
 
+def is_built() -> bool:
+    return not isinstance(_loaded, str)
+
+
 def extension(op: str | None = None) -> ModuleType:
     """The extension module. If it did not load, a RuntimeError says why, on behalf of `op`."""
     if not isinstance(_loaded, str):
@@ -78,6 +83,12 @@ def query(device: Any) -> Device | None:
         return None
     facts: Device = extension().query_device(device.local_hardware_id)
     return facts
+
+
+@functools.cache
+def facts_for(gpu: Any, card: _cards.Card) -> Device:
+    """Those of JAX's device if there is one, and otherwise those of the card."""
+    return (gpu and query(gpu)) or facts_of(card)
 
 
 def facts_of(card: _cards.Card) -> Device:

@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
+from jaxgpu import _cards
 from jaxgpu.ffi import loader, partition, tools
 from jaxgpu.ffi.call import Arrays, Shapes
 
@@ -49,8 +50,13 @@ class Kernel:
     workspace_bytes: Callable[[Avals, Any], int] = lambda operands, config: 0
     # Further results, for the backward op alone.
     residuals: Callable[[Avals, Any], Shapes] = lambda operands, config: {}
-    # Replaces `run` under jax.export, whose callers must list every target that a program names.
-    run_for_export: Compute | None = None
+    # The same for a known device, if that matters. An exported program must run on any.
+    for_device: Callable[[Device], Kernel] | None = None
+    # Whether `run` gives loops to the loop compiler.
+    holds_loops: Callable[[Avals], bool] = lambda operands: False
+
+    def on(self, device: Device | None) -> Kernel:
+        return self.for_device(device) if self.for_device and device else self
 
 
 class Op(core.Primitive):
@@ -135,8 +141,7 @@ class Op(core.Primitive):
         results: Names,
         config: Config,
     ) -> Any:
-        for_export = context.module_context.lowering_parameters.for_export
-        compute = self._for_cuda(config, for_export) if on_cuda else self._off_cuda
+        compute = self._for_cuda(config, context.module_context) if on_cuda else self._off_cuda
         # Other back ends are partitioned alike, which lets a CPU test it.
         rule = self.partitioning if self.kernel_for(config) else None
         spread = partition.with_devices(context) if rule else None
@@ -150,11 +155,14 @@ class Op(core.Primitive):
 
         return mlir.lower_fun(run, multiple_results=True)(spread or context, *args)
 
-    def _for_cuda(self, config: Config, for_export: bool) -> Compute:
+    def _for_cuda(self, config: Config, module: Any) -> Compute:
         if not (kernel := self.kernel_for(config)):
             return self.reference
         loader.extension(config.op)
-        return (kernel.run_for_export if for_export else None) or kernel.run
+        if not kernel.for_device or module.lowering_parameters.for_export:
+            return kernel.run
+        device = loader.facts_for(_cards.gpu_of(module.backend), _cards.of_backend(module.backend))
+        return kernel.on(device).run
 
     def _off_cuda(self, operands: Arrays, results: Names, config: Config) -> Arrays:
         if config.implementation in ("cuda", "portable"):
@@ -193,9 +201,17 @@ class Call:
         operands = named(params["operands"], [v.aval for v in equation.invars])
         return cls(equation.primitive, operands, params["results"], params["config"])
 
-    def workspace_bytes(self) -> int:
+    def workspace_bytes(self, device: Device | None) -> int:
         kernel = self.op.kernel_for(self.config)
-        return kernel.workspace_bytes(self.operands, self.config) if kernel else 0
+        return kernel.on(device).workspace_bytes(self.operands, self.config) if kernel else 0
+
+    def loops(self, device: Device | None) -> Any:
+        """The jaxpr that it becomes, if that has loops for the loop compiler."""
+        kernel = self.op.kernel_for(self.config)
+        if not (kernel and device and kernel.holds_loops(self.operands)):
+            return None
+        run = kernel.on(device).run
+        return jax.make_jaxpr(lambda own: run(own, self.results, self.config))(self.operands).jaxpr
 
     def residual_bytes(self) -> int:
         """What the call keeps if it is differentiated."""
@@ -209,7 +225,7 @@ class Call:
         """What runs it."""
         kernel = self.op.kernel_for(self.config)
         if kernel and device:
-            return kernel.explain(self.operands, self.config, device)
+            return kernel.on(device).explain(self.operands, self.config, device)
         reason = "the device is no NVIDIA GPU"
         if self.config.implementation == "jax":
             is_wide = any(aval.dtype == jnp.float64 for aval in self.operands.values())

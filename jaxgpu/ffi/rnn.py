@@ -1,4 +1,4 @@
-"""The recurrence's two custom calls. cc/rnn/problem.h describes the buffers.
+"""The recurrence's two custom calls. cc/rnn/device/problem.h describes the buffers.
 
 Stored programs name these targets, so their meaning is fixed: a change that an old program would
 notice needs a new name, beside the old one.
@@ -9,7 +9,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -27,8 +29,11 @@ BACKWARD = "jaxgpu_rnn_backward_v1"
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}  # Column blocks in the weights.
 SLOTS = GATES | {"gru": 4}  # Pre-activations: a GRU keeps the halves of its third gate apart.
-MOST_GATES = 4
+MOST_GATES, MOST_LAYERS = 4, 8
 
+T = TypeVar("T")
+
+_LAYER = re.compile(r"_l(\d+)$")
 _UNIT_ALIGNMENT = 8
 _WIDE_PITCHES = range(33, 2561)
 _RING_SLOTS = 8  # The kernel can do with 4, as stored programs have, but then takes more fences.
@@ -38,6 +43,24 @@ _LEAST_STREAMED_PITCH, _LEAST_STREAMED_CELLS = 256, 2**16
 def pitch_of(hidden: int) -> int:
     """H as the buffers hold it."""
     return round_up(hidden, _UNIT_ALIGNMENT)
+
+
+def named_for(values: Mapping[str, T], layer: int) -> dict[str, T]:
+    """Above a stack's first layer, a buffer's name ends in "_l" and its layer."""
+    return {f"{name}_l{layer}" if layer else name: value for name, value in values.items()}
+
+
+def layer_of(name: str) -> int:
+    return int(found[1]) if (found := _LAYER.search(name)) else 0
+
+
+def stem_of(name: str) -> str:
+    return _LAYER.sub("", name)
+
+
+def of_layer(values: Mapping[str, T], layer: int) -> dict[str, T]:
+    """The inverse of `named_for`."""
+    return {stem_of(name): value for name, value in values.items() if layer_of(name) == layer}
 
 
 class GeneratedCell(NamedTuple):
@@ -65,6 +88,7 @@ class Recurrence:
     portable: bool
     tensor_cores: bool
     tf32x3: bool = False  # For float32 on tensor cores: three TF32 products in place of one.
+    depth: int = 1  # The layers of a stack, which overlap in time.
 
     @property
     def steps(self) -> int:
@@ -81,6 +105,11 @@ class Recurrence:
     @property
     def layers(self) -> int:
         return self.tokens[0] * self.directions
+
+    @property
+    def stages(self) -> int:
+        """A stack's layers, and the feeds between them."""
+        return 2 * self.depth - 1
 
     @property
     def gates(self) -> int:
@@ -101,7 +130,7 @@ class Recurrence:
         """Smaller steps never gain from the streaming kernel, and are spared its scratch."""
         if self.portable or not self._may_use_either(self.hidden, self.batch, self.steps):
             return False
-        if self.steps < 2:
+        if self.steps < 2 or self.depth > 1:
             return False
         cells = max(self.batch, 32) * self.pitch
         return self.pitch >= _LEAST_STREAMED_PITCH and cells >= _LEAST_STREAMED_CELLS
@@ -113,17 +142,20 @@ class Recurrence:
     def workspace_bytes(self, *, backward: bool) -> int:
         """The most that any permitted kernel needs. Their tiling headers have the same sums."""
         size, gates, pitch = self.dtype.itemsize, self.gates, self.pitch
-        is_stock, units = isinstance(self.cell, str), self.layers * self.batch * pitch
-        operands = (0 if is_stock else gates) if backward else 1
-        needed: int = 2 * operands * units * size
+        layers, units = self.layers * self.stages, self.layers * self.batch * pitch
+        is_one_stock_layer = isinstance(self.cell, str) and self.depth == 1
+        operands = (0 if is_one_stock_layer else gates) if backward else 1
+        needed: int = 2 * operands * self.stages * units * size
         if self._may_stream:
             transposed_weights = 0 if backward else gates * pitch * pitch * size
-            needed += self.layers * (transposed_weights + 32 * ceil_div(self.batch, 64))
+            needed += layers * (transposed_weights + 32 * ceil_div(self.batch, 64))
         if self._has_ring:  # Slots of 32 rows for each team.
             most_teams = max(80 // ceil_div(pitch, 32), 4)
-            teams = min_dim(self.layers * ceil_div(self.batch, 32), most_teams)
+            teams = min_dim(layers * ceil_div(self.batch, 32), most_teams)
             slabs = ceil_div(pitch, 32) * (gates if backward else 1)
             needed = max_dim(needed, teams * _RING_SLOTS * 32 * slabs * (72 if size == 4 else 64))
+        if self.depth > 1:  # The feeds' results.
+            needed += (self.depth - 1) * self.steps * units * (1 if backward else gates) * size
         return needed if isinstance(self.cell, str) else needed + 4 * self.cell.carried * units
 
     def residuals(self) -> Shapes:
@@ -139,14 +171,16 @@ class Recurrence:
         results = {"y": self._per_token(self.pitch)} | self._states("final_")
         if save:
             results |= self.residuals()
-        scratch = self.workspace_bytes(backward=False)
         # Single steps come in loops, where XLA would otherwise copy the state after each.
         parts = [part for part in "hc" if self.steps == 1 and f"initial_{part}" in operands]
         in_place = {f"initial_{part}": f"final_{part}" for part in parts}
-        if "first_h" in operands and self.dtype == np.float32:  # It may be that very buffer.
-            del in_place["initial_h"]
+        # But blocks that multiply that very buffer may not overwrite it.
+        if "x" in operands or ("first_h" in operands and self.dtype == np.float32):
+            in_place.pop("initial_h", None)
+        scratch = 0 if "x" in operands else self.workspace_bytes(backward=False)
+        attributes = self._attributes(backward=False)
         return custom_call(
-            FORWARD, operands, results, self._attributes(backward=False), scratch, in_place
+            FORWARD, operands, self._for_each(results), attributes, scratch, in_place
         )
 
     def backward(self, operands: Arrays, *, d_bias: bool, d_reset: bool) -> Arrays:
@@ -158,8 +192,8 @@ class Recurrence:
             results["d_bias"] = self._per_row(self.slots, self.pitch)
         if d_reset:
             results |= self._states("d_reset_")
-        scratch = self.workspace_bytes(backward=True)
-        return custom_call(BACKWARD, operands, results, self._attributes(backward=True), scratch)
+        attributes, scratch = self._attributes(backward=True), self.workspace_bytes(backward=True)
+        return custom_call(BACKWARD, operands, self._for_each(results), attributes, scratch)
 
     def plan(self, device: Device, *, backward: bool) -> RnnPlan:
         return schedules.cheapest(self.plans(device, backward=backward))
@@ -182,6 +216,7 @@ class Recurrence:
             tf32x3=self.tf32x3,
             has_ring=self._has_ring,
             may_stream=self._may_stream,
+            stages=self.stages,
         )
         return plans
 
@@ -208,6 +243,10 @@ class Recurrence:
             )
         return f"stepwise kernel, by FMA{launches}"
 
+    def _for_each(self, results: Shapes) -> Shapes:
+        each = (named_for(results, layer) for layer in range(self.depth))
+        return {name: shape for own in each for name, shape in own.items()}
+
     def _per_token(self, *tail: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*self.tokens, self.directions, *tail), self.dtype)
 
@@ -220,7 +259,9 @@ class Recurrence:
         return {stem + part: self._per_row(self.pitch) for part in parts}
 
     def _attributes(self, *, backward: bool) -> dict[str, Any]:
-        forced = schedules.attributes("rnn", functools.partial(self.plans, backward=backward))
+        family = "stack" if self.depth > 1 else "rnn"
+        forced = schedules.attributes(family, functools.partial(self.plans, backward=backward))
+        forced |= {"layers": np.int64(self.depth)} if self.depth > 1 else {}
         return (
             forced
             | self.limits()

@@ -340,7 +340,8 @@ class InitializerTest(harness.TestCase):
 class LayersTest(harness.TestCase):
     def test_two_layers_are_not_taken_for_two_directions(self):
         x, layers, _, _ = two_layers(Problem("gru", inputs=20))
-        self.assert_bad_argument(ValueError, "Layers of 2", jaxgpu.gru, {"x": x, "weights": layers})
+        stacked = jaxgpu.gru(jaxgpu.gru(x, layers[0])[0], layers[1])[0]
+        self.assert_close(jaxgpu.gru(x, layers)[0], stacked, 1e-3)
         self.assert_same_bits(jaxgpu.gru(x, layers[:1]), jaxgpu.gru(x, layers[0]))
 
     def test_slices_and_sums_are_still_stacks(self):

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 import harness
 import jaxgpu
 import rnn_problem
+from jaxgpu._rnn import products
 from rnn_problem import CELLS, DTYPES, EVERYTHING, LAYERS, STEPS, Problem
 
 
@@ -90,6 +91,12 @@ class AccuracyTest(rnn_problem.TestCase):
     def test_empty(self, **sizes):
         for precision in None, "highest":
             self.check(Problem(pair=True, precision=precision, **EVERYTHING, **sizes))
+
+    @parameterized.parameters(2**16 + 1, 3 * 2**15)
+    def test_a_long_sum_by_xla_is_cut_into_parts(self, tokens):
+        a, b = np.random.default_rng(0).uniform(0, 1, (2, 2, 1, tokens, 3)).astype(np.float32)
+        summed = products.summed_over_tokens("k,m->km", a, b, jax.lax.Precision.HIGHEST)
+        self.assert_close(summed, np.einsum("nijk,nijm->nkm", harness.wide(a), b), 2e-6)
 
     def test_gradient_keeps_its_range_step_by_step(self):
         # With a loss on the last step alone, dx fades by many orders. Each step must be right.

@@ -142,6 +142,22 @@ class FaultTest(harness.TestCase):
         _, h = jaxgpu.elman_step(column(1, "float16"), weights, None, **options)
         self.assert_equal(h, [1 + 2**-20])
 
+    @parameterized.parameters(8, 520)  # Our product makes the first one's, and XLA's the second's.
+    @harness.needs_gpu
+    def test_a_weights_gradient_over_millions_of_tokens_of_one_sign(self, hidden):
+        """Each unit passes its input on, so the gradient is the sum of x times d_y."""
+        steps, rows = 2003, 4099 if hidden == 8 else 257
+        x, d_y = np.random.default_rng(0).uniform(0.5, 1, (2, rows, steps, 1)).astype(np.float16)
+        weights = jaxgpu.RNNWeights(np.ones((1, hidden), "f4"), np.zeros((hidden, hidden), "f4"))
+
+        def gradient(x, weights, d_y):
+            options = {"activation": "relu", "implementation": self.implementation}
+            y, back = jax.vjp(lambda w: jaxgpu.elman(x, w, **options)[0], weights)
+            return back(jnp.broadcast_to(d_y, y.shape))[0].w_ih
+
+        expected = np.full((1, hidden), np.vdot(harness.wide(x), harness.wide(d_y)))
+        self.assert_close(jax.jit(gradient)(x, weights, d_y), expected, 3e-4)
+
     def test_state_is_float32_between_steps(self):
         # With i, f and g all 1, c counts the steps. In float16 it would stick at 2048.
         zero = np.zeros((1, 4), np.float16)

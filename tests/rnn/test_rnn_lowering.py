@@ -90,7 +90,8 @@ class ProgramTest(harness.TestCase):
     @parameterized.parameters((1, 2), (2, 0))
     def test_a_single_step_updates_its_state_in_place(self, steps, aliases):
         problem = PROBLEM.but(steps=steps)
-        (line,) = harness.custom_calls(problem.forward, *problem.data[:2])[FORWARD]
+        forward = functools.partial(problem.forward, implementation="cuda")
+        (line,) = harness.custom_calls(forward, *problem.data[:2])[FORWARD]
         self.assertEqual(line.count("#stablehlo.output_operand_alias"), aliases)
 
     def test_export_with_symbolic_sizes(self):
@@ -127,9 +128,10 @@ class ProgramTest(harness.TestCase):
     @parameterized.parameters("float16", "float32")
     def test_a_single_step_hands_its_biases_and_operand_to_the_kernel(self, weight_dtype):
         problem = Problem("gru", "float16", steps=1, weight_dtype=weight_dtype, state=True)
-        (line,) = harness.custom_calls(problem.train, *problem.data)[FORWARD]
+        train = functools.partial(problem.train, implementation="cuda")
+        (line,) = harness.custom_calls(train, *problem.data)[FORWARD]
         self.assertIn("b_ih b_hh initial_h first_h", line)
-        harness.dry_run(problem.train, *problem.data)
+        harness.dry_run(train, *problem.data)
 
     def test_a_projection_runs_on_the_kernels(self):
         problem = Problem(projection=4, **EVERYTHING)

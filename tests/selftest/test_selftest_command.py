@@ -178,7 +178,7 @@ class CasesTest(harness.TestCase):
             calls = launches.calls_of(*training(case))
             self.assertGreaterEqual(len(calls), 2, case.name)
             for card in _cards.CARDS:
-                if "scan" in case.name:
+                if re.search("scan|step|stack", case.name):  # These are lowered for a card.
                     with launches.lowering_for(card.name):
                         calls = launches.calls_of(*training(case))
                 for call in calls:
@@ -194,7 +194,7 @@ class CasesTest(harness.TestCase):
 
         # XLA takes the small products that leave a fused loop.
         everywhere = {"tiny FMA", "packing", "row-gather", "LayerNorm", "generated", "XLA"}
-        on_hopper = {"resident", "wide", "streaming", "stepwise", "wgmma"}
+        on_hopper = {"resident", "wide", "streaming", "stepwise", "single-step", "wgmma"}
         on_turing = {"resident", "wide", "stepwise", "stepwise FMA", "mma.sync", "FMA"}
         self.assertEqual(kinds("H100"), everywhere | on_hopper)
         self.assertEqual(kinds("T4"), everywhere | on_turing)

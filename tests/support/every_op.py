@@ -107,6 +107,22 @@ def recurrent(cell, step=False, projection=None):
     return Op(fn, by_numpy, (x, weights), (rnn.FORWARD, rnn.BACKWARD))
 
 
+def stacked():
+    """Two layers, with enough steps for them to be one op."""
+    weights = jaxgpu.Layers(jaxgpu.RNNWeights(like(n, 2), like(2, 2), like(2)) for n in (1, 2))
+
+    def by_numpy(x, layers):
+        for w in layers:
+            named = {name: a for name, a in w._asdict().items() if a is not None}
+            x = np.array([oracle.run_segment("tanh", r, named, [np.zeros(2)], 0)[0] for r in x])
+        return x
+
+    def fn(x, w):
+        return jaxgpu.elman(x, w, precision="highest")[0]
+
+    return Op(fn, by_numpy, (like(ROWS, 8, 1), weights), (rnn.FORWARD, rnn.BACKWARD))
+
+
 def cell(fuse):
     """A leaky cell with a norm, over the middle axis."""
 
@@ -183,9 +199,11 @@ OPS = {
     "projected_lstm": recurrent("lstm", projection=2),
     "gru": recurrent("gru"),
     "elman": recurrent("tanh"),
-    "lstm_step": recurrent("lstm", step=True),
-    "gru_step": recurrent("gru", step=True),
-    "elman_step": recurrent("tanh", step=True),
+    "stacked_elman": stacked(),
+    "lstm_step": on_xla(recurrent("lstm", step=True)),
+    "projected_lstm_step": on_xla(recurrent("lstm", step=True, projection=2)),
+    "gru_step": on_xla(recurrent("gru", step=True)),
+    "elman_step": on_xla(recurrent("tanh", step=True)),
     "scan": cell(fused.fuse_anywhere),
     "fuse_scans": on_xla(cell(functools.partial(jaxgpu.fuse_scans, precision="highest"))),
     "matmul": product(jaxgpu.matmul),

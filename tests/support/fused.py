@@ -29,7 +29,7 @@ class Unjudged(Scans):
             super()._object(refusal)
 
 
-class _Interpreted(Unjudged):
+class Interpreted(Unjudged):
     def config(self, cell, target):
         return Config(self.name, "jax", cell, None)
 
@@ -40,7 +40,7 @@ def fuse_anywhere(fn):
 
 def fuse_interpreted(fn):
     """Takes every pass that needs no GPU, and then runs each cell as plain JAX."""
-    return _Interpreted("fuse_scans", None, None, enters_steps=True).wrap(fn)
+    return Interpreted("fuse_scans", None, None, enters_steps=True).wrap(fn)
 
 
 def interpreted(f, init, xs=None, length=None, reverse=False, unroll=1):

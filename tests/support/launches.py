@@ -70,7 +70,8 @@ def planned(call, device, **attributes):
 
 def of_every_schedule(call, device):
     yield from planned(call, device)
-    if call[0] in (rnn.FORWARD, rnn.BACKWARD, gemm.MATMUL, conv.CONV2D):
+    is_a_single_step = call[0] == rnn.FORWARD and "x" in call[3]["operands"].split()
+    if call[0] in (rnn.FORWARD, rnn.BACKWARD, gemm.MATMUL, conv.CONV2D) and not is_a_single_step:
         with contextlib.suppress(RuntimeError):  # There is no further schedule.
             for index in itertools.count():
                 yield from planned(call, device, schedule=index)
@@ -90,6 +91,22 @@ def recurrences():
             )
             layer = functools.partial(getattr(jaxgpu, cell), precision=mode)
             yield training(layer), like(dtype, 256, 4, 8), weights
+
+
+def stacks():
+    for cell, (dtype, mode), hidden in [
+        ("lstm", ("float16", None), 24),
+        ("gru", ("float32", "highest"), 32),
+        ("elman", ("bfloat16", None), 136),
+        ("lstm", ("float32", None), 136),
+    ]:
+        gates = like(dtype, hidden, {"lstm": 4, "gru": 3, "elman": 1}[cell] * hidden)
+        weights = jaxgpu.RNNWeights(gates, gates)
+        layer = functools.partial(getattr(jaxgpu, cell), precision=mode)
+        yield training(layer), like(dtype, 2, 500, hidden), jaxgpu.Layers([weights] * 2)
+        for batch in 8, 500, 2000:
+            step = functools.partial(getattr(jaxgpu, f"{cell}_step"), state=None)
+            yield step, like(dtype, batch, hidden), weights
 
 
 def products():
@@ -135,7 +152,7 @@ def tokens():
 
 @functools.cache
 def every_call():
-    return [c for p in (*recurrences(), *products(), *tokens()) for c in calls_of(*p)]
+    return [c for p in (*recurrences(), *stacks(), *products(), *tokens()) for c in calls_of(*p)]
 
 
 def device(card, portable):

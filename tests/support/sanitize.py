@@ -23,9 +23,10 @@ import harness
 import jaxgpu
 import rnn_tilings
 import scan_plans
+import stack_problem
 import strand_plans
 import tokens_problem
-from jaxgpu.ffi import loader
+from jaxgpu.ffi import loader, schedules
 from jaxgpu.ffi.rnn import GATES, SLOTS
 from matmul_problem import normal
 from rnn_problem import Problem
@@ -94,6 +95,19 @@ def recurrence_jobs():
     wide = pair("lstm", "float16", 9, 5, 1, 530), pair("gru", "float32", 7, 50, 1, 530)
     add(wide, portable=False)
     return jobs
+
+
+def run_stack(stack, kernel, portable):
+    train = functools.partial(stack.train, implementation="portable" if portable else "cuda")
+    with schedules.forced("stack", loader.query(jax.devices()[0]), lambda p: p.kernel == kernel):
+        outputs, _ = jax.jit(train)(*stack.data)
+    assert all(np.isfinite(harness.wide(x)).all() for x in jax.tree.leaves(outputs)), stack
+
+
+def run_single_step(cell, dtype, batch):
+    problem = Problem(cell, dtype, 1, batch, 24, 40, state=True, resets=True, reset_state=True)
+    outputs = problem.forward(*problem.data[:2], implementation="cuda")
+    assert all(np.isfinite(harness.wide(x)).all() for x in jax.tree.leaves(outputs)), problem
 
 
 def run_products(mode, dtype, implementation, m, n, k):
@@ -185,6 +199,11 @@ def main():
     options = parser.parse_args()
 
     jobs = recurrence_jobs()
+    jobs += [
+        functools.partial(run_stack, *case) for case in stack_problem.FORCED * harness.ON_HOPPER
+    ]
+    steps = ("lstm", "float16", 5), ("gru", "float32", 601), ("relu", "bfloat16", 1301)
+    jobs += [functools.partial(run_single_step, *step) for step in steps]
     formats = [(mode, "float32") for mode in ("highest", "tf32x3", "tf32")] + [(None, "float16")]
     for (mode, dtype), implementation in itertools.product(formats, ("cuda", "portable")):
         for sizes in (200, 136, 328), (131, 77, 2101):

@@ -26,29 +26,39 @@ namespace jaxgpu {
                  : "memory");                                                                      \
   }
 
-// Leaves `to` as it is when `condition` is false.
-template <class T, int N>
+// A load of 2, 4, 8 or 16 bytes into the words `w`.
+#define JAXGPU_LOAD_IF(op, w, bytes, ...)                                                        \
+  if constexpr ((bytes) == 2) {                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p " op ".b16 %0, [%2]; }"               \
+                 : "+h"((w)[0])                                                                  \
+                 : __VA_ARGS__);                                                                 \
+  } else if constexpr ((bytes) == 4) {                                                           \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p " op ".b32 %0, [%2]; }"               \
+                 : "+r"((w)[0])                                                                  \
+                 : __VA_ARGS__);                                                                 \
+  } else if constexpr ((bytes) == 8) {                                                           \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p " op ".v2.b32 {%0,%1}, [%3]; }"       \
+                 : "+r"((w)[0]), "+r"((w)[1])                                                    \
+                 : __VA_ARGS__);                                                                 \
+  } else {                                                                                       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p " op ".v4.b32 {%0,%1,%2,%3}, [%5]; }" \
+                 : "+r"((w)[0]), "+r"((w)[1]), "+r"((w)[2]), "+r"((w)[3])                        \
+                 : __VA_ARGS__);                                                                 \
+  }
+
+// Leaves `to` as it is when `condition` is false. With `kIsLive`, here and in `store_if`, another
+// block may have the same place at the same time. The access then goes to L2, and each word is
+// whole.
+template <bool kIsLive = false, class T, int N>
 __device__ __forceinline__ void load_if(bool condition, Packed<T, N>& to, const void* from) {
-  auto* w = to.words;
-  if constexpr (sizeof(to) == 2) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b16 %0, [%2]; }"
-                 : "+h"(w[0])
-                 : "r"(int{condition}), "l"(from));
-  } else if constexpr (sizeof(to) == 4) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
-                 : "+r"(w[0])
-                 : "r"(int{condition}), "l"(from));
-  } else if constexpr (sizeof(to) == 8) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.b32 {%0,%1}, [%3]; }"
-                 : "+r"(w[0]), "+r"(w[1])
-                 : "r"(int{condition}), "l"(from));
-  } else {
 #pragma unroll
-    for (int i = 0; i < to.kWords; i += 4) {
-      asm volatile(
-          "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%5]; }"
-          : "+r"(w[i]), "+r"(w[i + 1]), "+r"(w[i + 2]), "+r"(w[i + 3])
-          : "r"(int{condition}), "l"(static_cast<const uint32_t*>(from) + i));
+  for (int i = 0; i < to.kWords; i += 4) {
+    const uint32_t* place = static_cast<const uint32_t*>(from) + i;
+    if constexpr (kIsLive) {
+      JAXGPU_LOAD_IF("ld.relaxed.gpu.global", to.words + i, sizeof(to), "r"(int{condition}),
+                     "l"(place));
+    } else {
+      JAXGPU_LOAD_IF("ld.global", to.words + i, sizeof(to), "r"(int{condition}), "l"(place));
     }
   }
 }
@@ -62,12 +72,19 @@ __device__ __forceinline__ uint32_t load_byte_if(bool condition, const uint8_t* 
   return byte;
 }
 
-template <class T, int N>
+template <bool kIsLive = false, class T, int N>
 __device__ __forceinline__ void store_if(bool condition, const Packed<T, N>& from, void* to) {
+  constexpr int kBytes = alignof(Packed<T, N>);
 #pragma unroll
   for (int i = 0; i < from.kWords; i += 4) {
-    JAXGPU_STORE_IF("st.global", "", from.words + i, alignof(Packed<T, N>), "r"(int{condition}),
-                    "l"(static_cast<uint32_t*>(to) + i), "n"(0));
+    uint32_t* place = static_cast<uint32_t*>(to) + i;
+    if constexpr (kIsLive) {
+      JAXGPU_STORE_IF("st.relaxed.gpu.global", "", from.words + i, kBytes, "r"(int{condition}),
+                      "l"(place), "n"(0));
+    } else {
+      JAXGPU_STORE_IF("st.global", "", from.words + i, kBytes, "r"(int{condition}), "l"(place),
+                      "n"(0));
+    }
   }
 }
 

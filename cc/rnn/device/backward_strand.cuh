@@ -6,12 +6,13 @@
 // `fetch` and `begin` depend on no gradient, so the next step's may come before `add_recurrent`.
 #pragma once
 
-#include "common/device/memory.cuh"
 #include "rnn/device/cursor.cuh"
+#include "rnn/device/relay.cuh"
 
 namespace jaxgpu::rnn {
 
-template <class Cell, class T, int V>
+// With `kOverlaps`, other stages of a stack run at the same time.
+template <class Cell, class T, int V, bool kOverlaps = false>
 class BackwardStrand {
   static constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
   // Of the state before a step, an LSTM's derivative uses c, a GRU's h, and an Elman cell's none.
@@ -21,7 +22,7 @@ class BackwardStrand {
   struct Inputs {
     Packed<T, V * kSlots> pre;
     Packed<Before, V> before;
-    Packed<T, V> d_y;
+    Packed<T, V> d_y[1];
     uint32_t reset_before;
   };
 
@@ -88,19 +89,25 @@ class BackwardStrand {
 
   // Starts the loads of a step. `inputs` must start out zero, which stands for an absent d_y.
   __device__ void fetch(Inputs& inputs, int ahead) const {
-    for_each_input(inputs, ahead,
-                   [](bool wanted, auto& to, auto* from) { load_if(wanted, to, from); });
+    const bool active = cursor_.active(ahead);
+    load_if(active, inputs.pre, saved_pre_.at(ahead));
+    if constexpr (kSlots > 1) load_if(active, inputs.before, saved_before_.at(ahead));
+    fetch_d_y(inputs, ahead);
     inputs.reset_before = cursor_.reset_before(ahead);
   }
 
   __device__ void prefetch(int ahead) const {
-    Inputs unused;
-    for_each_input(unused, ahead,
-                   [](bool wanted, auto&, auto* from) { prefetch_to_l2_if(wanted, from); });
+    const bool active = cursor_.active(ahead);
+    prefetch_to_l2_if(active, saved_pre_.at(ahead));
+    if constexpr (kSlots > 1) prefetch_to_l2_if(active, saved_before_.at(ahead));
+    prefetch_to_l2_if(active && args_.d_y, d_y_.at(ahead));
     cursor_.prefetch_reset(ahead);
   }
 
-  __device__ void begin(const Inputs& inputs) {
+  __device__ void begin(Inputs& inputs) {
+    if constexpr (kOverlaps) {
+      while (is_awaited(args_.is_fed, inputs.d_y)) fetch_d_y(inputs, 0);
+    }
     reset_before_ = inputs.reset_before;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
@@ -109,7 +116,7 @@ class BackwardStrand {
       for (int slot = 0; slot < kSlots; ++slot) pre[slot] = inputs.pre[i * kSlots + slot];
       const State before = Cell::kHasC ? State{0.f, inputs.before[i]} : State{inputs.before[i]};
       jacobian_[i] = Cell::linearize(args_.problem, pre, before);
-      d_h_[i] = inputs.d_y[i];
+      d_h_[i] = inputs.d_y[0][i];
     }
     compute_now(jacobian_);
     compute_now(d_h_);
@@ -135,7 +142,7 @@ class BackwardStrand {
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
       const int column = gate * args_.problem.pitch;
-      store_if(cursor_.inside(), d_slot(gate), d_projection_.at() + column);
+      store_if<kOverlaps>(cursor_.inside(), d_slot(gate), d_projection_.at() + column);
       if constexpr (kSlots != kGates) {
         store_if(cursor_.inside(), d_recurrent(gate), d_recurrent_.at() + column);
       }
@@ -194,12 +201,8 @@ class BackwardStrand {
     return Packed<T, V>::from([&](int i) { return d_pre_[i][slot]; });
   }
 
-  template <class Visit>
-  __device__ void for_each_input(Inputs& inputs, int ahead, Visit visit) const {
-    const bool active = cursor_.active(ahead);
-    visit(active, inputs.pre, saved_pre_.at(ahead));
-    if constexpr (kSlots > 1) visit(active, inputs.before, saved_before_.at(ahead));
-    visit(active && args_.d_y, inputs.d_y, d_y_.at(ahead));
+  __device__ void fetch_d_y(Inputs& inputs, int ahead) const {
+    load_if<kOverlaps>(cursor_.active(ahead) && args_.d_y, inputs.d_y[0], d_y_.at(ahead));
   }
 
   const BackwardArgs& args_;

@@ -6,12 +6,13 @@
 //   inputs = fetch(0); begin(inputs); add_recurrent(...); step(); finish();
 #pragma once
 
-#include "common/device/memory.cuh"
 #include "rnn/device/cursor.cuh"
+#include "rnn/device/relay.cuh"
 
 namespace jaxgpu::rnn {
 
-template <class Cell, class T, int V>
+// With `kOverlaps`, other stages of a stack run at the same time.
+template <class Cell, class T, int V, bool kOverlaps = false>
 class ForwardStrand {
   static constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
 
@@ -83,8 +84,8 @@ class ForwardStrand {
   __device__ void fetch(Inputs& inputs, int ahead) const {
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
-      load_if(cursor_.active(ahead), inputs.projection[gate],
-              projection_.at(ahead) + gate * pitch());
+      load_if<kOverlaps>(cursor_.active(ahead), inputs.projection[gate],
+                         projection_.at(ahead) + gate * pitch());
     }
     inputs.reset_after = cursor_.reset_before(ahead + 1);
   }
@@ -96,7 +97,10 @@ class ForwardStrand {
     cursor_.prefetch_reset(ahead);
   }
 
-  __device__ void begin(const Inputs& inputs) {
+  __device__ void begin(Inputs& inputs) {
+    if constexpr (kOverlaps) {
+      while (is_awaited(args_.is_fed, inputs.projection)) fetch(inputs, 0);
+    }
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       keeps_step_[i] = cursor_.live(i) && !inputs.reset_after;
@@ -108,6 +112,12 @@ class ForwardStrand {
     }
     compute_now(pre_);
     compute_now(otherwise_);
+  }
+
+  // Adds x @ w_ih to one gate, if the projection did not have it.
+  __device__ void add_input(int gate, const Packed<float, V>& sums) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) pre_[i][gate] += sums[i];
   }
 
   // Adds h @ w_hh, or part of it, to one gate.
@@ -134,7 +144,7 @@ class ForwardStrand {
   // Writes y and the residuals.
   __device__ void write() const {
     const auto y = Packed<T, V>::from([&](int i) { return cursor_.live(i) ? h_after_[i] : 0.f; });
-    store_if(cursor_.inside(), y, y_.at());
+    store_if<kOverlaps>(cursor_.inside(), y, y_.at());
 
     const bool save = cursor_.inside() && args_.residuals.preactivations;
     const auto pre =

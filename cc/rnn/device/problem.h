@@ -55,12 +55,13 @@ struct Problem {
   bool reverse;
   float cell_clip;  // Infinity for none.
   GeneratedCell generated = {};
+  int stages = 1;  // Of a stack: its layers and the feeds between them.
 
   constexpr bool is_generated() const { return cell == CellKind::kGenerated; }
   constexpr int gates() const { return is_generated() ? generated.gates : gate_count(cell); }
 
   // One set of recurrent weights each.
-  int64_t layers() const { return int64_t{groups} * directions; }
+  int64_t layers() const { return int64_t{groups} * directions * stages; }
 };
 
 // Below, G = gate_count, S = slot_count, and "..." is [N, T, B] or [N, B, T]. `void` stands for
@@ -109,6 +110,8 @@ struct ForwardArgs {
   void* y;                           // [..., R, H]
   States<float> final;               // May be the same buffers as `initial`.
   Residuals<void, float> residuals;  // Null for inference.
+
+  bool is_fed;  // Whether another stage of a stack writes the projection.
 };
 
 struct BackwardArgs {
@@ -126,6 +129,32 @@ struct BackwardArgs {
   float* d_bias;       // [N, R, B, S, H], optional. Summed over time; the caller sums the batch.
   States<float> d_initial;
   States<float> d_reset_state;  // optional
+
+  bool is_fed;  // Whether another stage of a stack writes d_y.
+};
+
+// The product between two layers of a stack, each of one direction. See feed_strand.cuh.
+template <Pass kPass_>
+struct FeedArgs {
+  static constexpr Pass kPass = kPass_;
+
+  Problem problem;
+  const void* w_hh;  // The upper layer's w_ih.
+  Masks masks;
+  const void* dropout;  // [..., H], optional: a factor for each value of the lower layer's y.
+  void *from, *to;      // y and the projection, or d_projection and d_y.
+};
+
+inline constexpr int kMostLayers = 8;  // jaxgpu/ffi/rnn.py repeats this.
+
+// Layers and feeds are in the order of their work, so the backward pass has the top layer first.
+template <class Args>
+struct StackArgs {
+  static constexpr Pass kPass = Args::kPass;
+
+  Problem problem;
+  Args layers[kMostLayers];
+  FeedArgs<kPass> feeds[kMostLayers - 1];
 };
 
 // A generated cell reads and writes arrays of its own. jaxgpu/ffi/scan.py repeats their limit.

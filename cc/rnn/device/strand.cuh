@@ -17,6 +17,7 @@
 #pragma once
 
 #include "rnn/device/backward_strand.cuh"
+#include "rnn/device/feed_strand.cuh"
 #include "rnn/device/forward_strand.cuh"
 
 namespace jaxgpu::rnn {
@@ -24,8 +25,10 @@ namespace jaxgpu::rnn {
 template <class Args, class Cell, class T, int V>
 class GeneratedStrand;  // It is in scan/device/strand.cuh, which a generated cell includes.
 
-template <class Args, class Cell, class T, int V>
-using StrandOf = std::conditional_t<std::is_same_v<Args, ForwardArgs>, ForwardStrand<Cell, T, V>,
-                                    GeneratedStrand<Args, Cell, T, V>>;
+template <class Args, class Cell, class T, int V, bool kOverlaps = false>
+using StrandOf = std::conditional_t<
+    std::is_same_v<Args, ForwardArgs>, ForwardStrand<Cell, T, V, kOverlaps>,
+    std::conditional_t<std::is_same_v<Args, FeedArgs<Args::kPass>>,
+                       FeedStrand<Args, Cell, T, V, kOverlaps>, GeneratedStrand<Args, Cell, T, V>>>;
 
 }  // namespace jaxgpu::rnn

@@ -96,7 +96,7 @@ int first_round(const Args& args) {
 
 // A stock cell's backward pass multiplies the gradients that it has to write anyway.
 constexpr bool has_operand_in_scratch(const Problem& problem, Pass pass) {
-  return pass == Pass::kForward || problem.is_generated();
+  return pass == Pass::kForward || problem.is_generated() || problem.stages > 1;
 }
 
 // A round reads one copy of the operand, [N, R, B, vectors, H], while it writes the other.

@@ -19,9 +19,9 @@ namespace jaxgpu::rnn {
 // Cell warps load one step ahead, from lines that they asked L2 for this many steps ahead.
 inline constexpr int kPrefetchSteps = 6;
 
-template <class L, class Args, class Port>
-__device__ __forceinline__ void run_cells(const Args& args, Place place, Span span, Port&& port) {
-  using Strand = StrandOf<Args, typename L::Cell, typename L::T, L::kThreadUnits>;
+template <class L, bool kOverlaps, class Args, class Port>
+__device__ __forceinline__ void run_strand(const Args& args, Place place, Span span, Port& port) {
+  using Strand = StrandOf<Args, typename L::Cell, typename L::T, L::kThreadUnits, kOverlaps>;
   Strand::clear_idle_steps(args, place, span);
 
   Strand strand(args, place, span.first);
@@ -60,10 +60,10 @@ __device__ __forceinline__ void run_cells(const Args& args, Place place, Span sp
 }
 
 // A stock cell's backward step comes before its product, and so has a loop of its own.
-template <class L, class Port>
-__device__ __forceinline__ void run_cells(const BackwardArgs& args, Place place, Span span,
-                                          Port&& port) {
-  using Strand = BackwardStrand<typename L::Cell, typename L::T, L::kThreadUnits>;
+template <class L, bool kOverlaps, class Port>
+__device__ __forceinline__ void run_strand(const BackwardArgs& args, Place place, Span span,
+                                           Port& port) {
+  using Strand = BackwardStrand<typename L::Cell, typename L::T, L::kThreadUnits, kOverlaps>;
   Strand::clear_idle_steps(args, place, span);
 
   Strand strand(args, place, span.first);

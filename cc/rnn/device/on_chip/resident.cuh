@@ -12,8 +12,8 @@
 #pragma once
 
 #include "common/device/activation.cuh"
-#include "rnn/device/on_chip/loop.cuh"
 #include "rnn/device/on_chip/resident_exchange.cuh"
+#include "rnn/device/on_chip/stack.cuh"
 
 namespace jaxgpu::rnn {
 
@@ -139,15 +139,13 @@ __global__ void __launch_bounds__(on_chip_threads(kInstructions), 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);  // Tells ptxas that it is uniform.
   const int rows = schedule.tiles * schedule.rows;
   const Place corner = {layer, cluster % clusters_per_layer * int64_t{rows}, rank * L::kUnits};
-  const Span span(problem, args.masks, L::kPass, corner, rows);
+  const Span span = span_of(args, corner, rows);
 
   const Exchange<L> exchange(spill_area + L::kGeometry.spill_bytes, schedule);
   if (warp < kMultiplierWarps) {
     sm90::grow_registers<L::kMultiplierRegisters>();
     if (warp < L::kGeometry.multipliers) {
-      const auto* w_hh = static_cast<const typename L::T*>(args.w_hh) +
-                         int64_t{layer} * L::Cell::kGates * problem.pitch * problem.pitch;
-      Multiplier<L>(problem, w_hh, rank, warp, spill_area)
+      Multiplier<L>(problem, weights_of<L>(args, layer), rank, warp, spill_area)
           .run(exchange, rank, schedule, span.steps);
     }
   } else {

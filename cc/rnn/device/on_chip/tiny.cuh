@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/device/activation.cuh"
-#include "rnn/device/on_chip/loop.cuh"
+#include "rnn/device/on_chip/stack.cuh"
 
 namespace jaxgpu::rnn::tiny {
 
@@ -106,9 +106,8 @@ __global__ void __launch_bounds__(kWarpSize, 1) tiny_kernel(const __grid_constan
   const Problem& problem = args.problem;
   const Place place = {static_cast<int>(blockIdx.x / problem.batch), blockIdx.x % problem.batch,
                        static_cast<int>(threadIdx.x)};
-  constexpr int64_t kSize = L::Cell::kGates * L::kPitch * L::kPitch;
-  Port<L> port(static_cast<const typename L::T*>(args.w_hh) + place.layer * kSize, stages);
-  run_cells<L>(args, place, Span(problem, args.masks, L::kPass, place, 1), port);
+  Port<L> port(weights_of<L>(args, place.layer), stages);
+  run_cells<L>(args, place, span_of(args, place, 1), port);
 }
 
 }  // namespace jaxgpu::rnn::tiny

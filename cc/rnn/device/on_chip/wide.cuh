@@ -7,7 +7,7 @@
 
 #include "common/device/activation.cuh"
 #include "rnn/device/on_chip/handover.cuh"
-#include "rnn/device/on_chip/loop.cuh"
+#include "rnn/device/on_chip/stack.cuh"
 #include "rnn/device/on_chip/wide_weights.cuh"
 
 namespace jaxgpu::rnn::wide {
@@ -50,7 +50,7 @@ struct Launch : Assignment {
     for (int64_t job = jobs * team() / schedule.teams; job < end; ++job) {
       const Place corner = {static_cast<int>(job / layer_jobs),
                             static_cast<int>(job % layer_jobs) * schedule.rows, rank() * kUnits};
-      visit(corner, Span(args.problem, args.masks, Args::kPass, corner, schedule.rows));
+      visit(corner, span_of(args, corner, schedule.rows));
     }
   }
 };
@@ -97,9 +97,7 @@ class Multiplier {
     uint32_t round = 0;
     launch_.for_each_job(args, [&](Place corner, Span span) {
       if (span.steps > 0 && corner.layer != loaded) {
-        const int pitch = args.problem.pitch;
-        const int64_t size = int64_t{L::Cell::kGates} * pitch * pitch;
-        weights_.load(static_cast<const T*>(args.w_hh) + corner.layer * size, pitch, launch_.rank(),
+        weights_.load(weights_of<L>(args, corner.layer), args.problem.pitch, launch_.rank(),
                       split_);
         loaded = corner.layer;
       }

@@ -1,0 +1,133 @@
+"""Chooses how the recurrent op runs on CUDA, once its shapes and its device are final."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+
+from jaxgpu._rnn import cuda, in_turn, overlap, plain, single_step, spec
+from jaxgpu._scan.api import rewriter_of
+from jaxgpu.ffi.call import Arrays, Shapes
+from jaxgpu.ffi.primitive import Avals, Compute, Kernel, Names
+from jaxgpu.ffi.rnn import named_for
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
+
+
+class Route(NamedTuple):
+    run: Compute
+    explain: Callable[[], str]
+    workspace_bytes: int = 0
+
+
+def _route(operands: Avals, config: spec.Config, device: Device | None, backward: bool) -> Route:
+    """With no device it is for an exported program, which must run on any GPU."""
+    if spec.depth(operands) > 1:
+        return _of_a_stack(operands, config, device, backward)
+    rnn, in_plain_jax = cuda.recurrence(operands, config), (plain.forward, plain.backward)[backward]
+    if "w_hr" in operands and device and rnn.steps > 1:
+        return Route(functools.partial(_fused, in_plain_jax), lambda: "two chained products")
+    if "w_hr" in operands:
+        return Route(in_plain_jax, lambda: "plain JAX on XLA, as two chained products")
+    if device and rnn.steps == 1:
+        if not backward and single_step.is_quicker(rnn, operands, device):
+            return Route(single_step.forward, lambda: "single-step kernel, with both products")
+        if config.implementation is None:
+            return Route(in_plain_jax, lambda: "plain JAX on XLA, because no kernel is quicker")
+
+    def explain() -> str:
+        assert device
+        return rnn.explain(device, rnn.plan(device, backward=backward))
+
+    run = functools.partial(cuda.backward if backward else cuda.forward, by_xla=not device)
+    return Route(run, explain, cuda.workspace_bytes(rnn, operands, backward=backward))
+
+
+def _fused(compute: Compute, operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+    mode = "ieee" if config.precision == "ieee" and operands["x"].dtype.itemsize == 4 else None
+    rewriter = rewriter_of(config.op, mode, config.implementation, enters_steps=False)
+    outputs: Arrays = rewriter.call(lambda: compute(operands, results, config))
+    return outputs
+
+
+def _of_a_stack(
+    operands: Avals, config: spec.Config, device: Device | None, backward: bool
+) -> Route:
+    layers = spec.depth(operands)
+    depth = overlap.best_depth(operands, config, device, backward=backward) if device else 1
+
+    def part(like: Avals) -> Route:
+        if spec.depth(like) == 1:
+            return _route(like, config, device, backward)
+        rnn = overlap.recurrence(like, config)
+
+        def explain() -> str:
+            assert device
+            kernel = rnn.explain(device, rnn.plan(device, backward=backward))
+            return f"{kernel}, for {rnn.depth} layers at once"
+
+        scratch = cuda.workspace_bytes(rnn, like, backward=backward)
+        return Route(overlap.backward if backward else overlap.forward, explain, scratch)
+
+    def run(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
+        def compute(own: Arrays, wanted: Names, config: spec.Config) -> Arrays:
+            return part(own).run(own, wanted, config)
+
+        take = in_turn.backward if backward else in_turn.forward
+        return take(compute, operands, results, config, depth)
+
+    parts = [part(like) for like in _parts(operands, config, layers, depth)]
+    return Route(
+        run,
+        lambda: (
+            ", and then ".join(dict.fromkeys(own.explain() for own in parts))
+            + f", over {layers} layers" * (depth < layers)
+        ),
+        max(own.workspace_bytes for own in parts),
+    )
+
+
+def _parts(operands: Avals, config: spec.Config, layers: int, depth: int) -> Iterator[Avals]:
+    """The shapes of the ops that a stack falls into."""
+    y = spec.result_shapes(operands, config)["y"]
+    for first in range(0, layers, depth):
+        like = in_turn.renumbered(operands, first, depth)
+        if first:
+            like["x"] = jax.ShapeDtypeStruct((*y.shape[:3], y.shape[-1]), y.dtype)
+        yield like
+
+
+def _residuals(operands: Avals, config: spec.Config) -> Shapes:
+    own, y = (
+        cuda.recurrence(operands, config).residuals(),
+        spec.result_shapes(operands, config)["y"],
+    )
+    if "w_hr" in operands:
+        own["h_before"] = y
+    shapes = dict(own)
+    for layer in range(1, spec.depth(operands)):
+        shapes |= named_for(own | {"below": y}, layer)
+    return shapes
+
+
+def _kernel(backward: bool, device: Device | None = None) -> Kernel:
+    def route(operands: Avals, config: spec.Config) -> Route:
+        return _route(operands, config, device, backward)
+
+    return Kernel(
+        run=lambda operands, results, config: route(operands, config).run(
+            operands, results, config
+        ),
+        explain=lambda operands, config, _: route(operands, config).explain(),
+        workspace_bytes=lambda operands, config: route(operands, config).workspace_bytes,
+        residuals=(lambda operands, config: {}) if backward else _residuals,
+        for_device=functools.partial(_kernel, backward),
+        holds_loops=lambda operands: "w_hr" in operands,
+    )
+
+
+FORWARD, BACKWARD = _kernel(backward=False), _kernel(backward=True)
