@@ -1,6 +1,7 @@
 """Argument checks that all ops share. Each error names the op, the rule and what arrived."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypeGuard, TypeVar, cast
@@ -62,6 +63,13 @@ def size(op: str, name: str, value: object, least: int) -> int:
             + static_hint(value)
         )
     return int(value)
+
+
+def real(value: object) -> float:
+    """A number that is known while tracing. Anything else gives NaN, which no range holds."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        value = value.item() if value.ndim == 0 and not isinstance(value, jax.core.Tracer) else None
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
 
 
 def static_hint(value: object) -> str:

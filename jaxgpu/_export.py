@@ -19,3 +19,4 @@ _TARGETS = (
 )
 
 EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _TARGETS))
+"""Pass this to `jax.export.export` as `disabled_checks`."""

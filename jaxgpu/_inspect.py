@@ -102,7 +102,8 @@ def _what_runs(
     kernels = " and ".join(dict.fromkeys(call.explain(facts()) for call in calls))
     loops = (_what_runs(own, target, facts) for own in _loops_of(calls[0], facts()))
     inner = (f", in {line.partition(': ')[2]}" for line in dict.fromkeys(loops) if line)
-    return f"{calls[0].config.op} {calls[0].op.role}: {kernels}{''.join(inner)}"
+    function = getattr(calls[0].config, "function", calls[0].config.op)
+    return f"{function} {calls[0].op.role}: {kernels}{''.join(inner)}"
 
 
 def _loops_of(call: Call, device: Device | None) -> list[core.JaxprEqn]:

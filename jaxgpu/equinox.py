@@ -155,7 +155,7 @@ def _dropped(y: jax.Array, rate: Any, key: jax.Array) -> jax.Array:
 class LSTM(_Recurrent):
     """A stack of LSTM layers, like PyTorch's. Its state is an `LSTMState(h, c)`.
 
-    It takes one sequence, or any batch of them; under `vmap` it is still one launch a layer.
+    It takes one sequence, or any batch of them; `vmap` adds no launches.
 
     >>> layer = LSTM(16, 64, num_layers=2, bidirectional=True, key=jax.random.key(0))
     >>> y, (h, c) = layer(jnp.ones((100, 16)))

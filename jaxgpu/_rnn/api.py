@@ -34,6 +34,12 @@ def lstm(
 ) -> tuple[jax.Array, LSTMState]:
     """Runs an LSTM over a sequence, with PyTorch's equations.
 
+    ```text
+    i, f, g, o = split(x @ w_ih + b_ih + h @ w_hh + b_hh)
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    h = sigmoid(o) * tanh(c)      and then h = h @ w_hr, if there is a projection
+    ```
+
     >>> weights = RNNWeights.init(jax.random.key(0), "lstm", 8, 32)
     >>> y, (h, c) = lstm(jnp.ones((4, 100, 8), jnp.float16), weights)
     >>> y.shape, y.dtype.name, h.shape, h.dtype.name
@@ -84,8 +90,15 @@ def gru(
 ) -> tuple[jax.Array, jax.Array]:
     """Runs a GRU over a sequence, and returns `y` and the final `h`.
 
-    As in PyTorch and cuDNN, `r` multiplies `h @ w_hn + b_hn`. The arguments are those of `lstm`,
-    but a state is the one array `h`.
+    ```text
+    x_r, x_z, x_n = split(x @ w_ih + b_ih)
+    h_r, h_z, h_n = split(h @ w_hh + b_hh)
+    r, z = sigmoid(x_r + h_r), sigmoid(x_z + h_z)
+    h = (1 - z) * tanh(x_n + r * h_n) + z * h
+    ```
+
+    Those are the equations of PyTorch and cuDNN. The arguments are those of `lstm`, but a state is
+    the one array `h`.
     """
     x, config = configure("gru", "gru", x, precision, implementation, time_major, reverse)
     y, (h,) = _sequence(config, x, weights, state, reset_state, lengths, resets)
@@ -111,7 +124,7 @@ def elman(
     `activation` is "tanh" or "relu". The other arguments are those of `lstm`, but a state is the
     one array `h`.
     """
-    cell = _checks.one_of("elman", "activation", activation, ("tanh", "relu"))
+    cell = elman_cell("elman", activation)
     x, config = configure("elman", cell, x, precision, implementation, time_major, reverse)
     y, (h,) = _sequence(config, x, weights, state, reset_state, lengths, resets)
     return y, h
@@ -165,10 +178,14 @@ def elman_step(
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """One step of `elman`. See `lstm_step`."""
-    cell = _checks.one_of("elman_step", "activation", activation, ("tanh", "relu"))
+    cell = elman_cell("elman_step", activation)
     x, config = configure("elman_step", cell, x, precision, implementation)
     y, (h,) = _step(config, x, weights, state, reset_state, reset)
     return y, h
+
+
+def elman_cell(op: str, activation: Activation) -> str:
+    return _checks.one_of(op, "activation", activation, ("tanh", "relu"))
 
 
 def _is_a_stack(weights: Any) -> bool:
@@ -177,7 +194,7 @@ def _is_a_stack(weights: Any) -> bool:
 
 def _sequence(config: Config, x: jax.Array, weights: Any, *rest: Any) -> layer.Outputs:
     if _is_a_stack(weights):
-        return stacking.run(config.op, config, x, weights, *rest)
+        return stacking.run(config, x, weights, *rest)
     return layer.recurrent_layer(checks.sequence(config, x, weights, *rest), config)
 
 
@@ -191,7 +208,7 @@ def _step(
     reset = checks.step(config, x, weights[0], None, None, reset).resets
     checks.reset_state_needs(config.op, "reset", reset, reset_state)
     masks = (None, None, None) if reset is None else (reset_state, None, reset[None])
-    y, final = stacking.run(config.op, config, x[None], weights, state, *masks)
+    y, final = stacking.run(config, x[None], weights, state, *masks)
     return y[0], final
 
 
@@ -204,10 +221,12 @@ def configure(
     time_major: bool = True,
     reverse: bool = False,
     cell_clip: float | None = None,
+    function: str | None = None,
 ) -> tuple[jax.Array, Config]:
     x = checks.inputs(op, x)
     return x, Config(
         op=op,
+        function=function or op,
         cell=cell,
         time_major=_checks.flag(op, "time_major", time_major),
         reverse=_checks.flag(op, "reverse", reverse),

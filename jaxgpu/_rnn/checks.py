@@ -43,7 +43,8 @@ def sequence(
     axes = "T, *batch" if config.time_major else "*batch, T"
     if x.ndim < 2:
         raise ValueError(
-            f"{op}: x must be [{axes}, D], got {x.shape}.\nFor a single step, use {op}_step."
+            f"{op}: x must be [{axes}, D], got {x.shape}.\n"
+            f"For a single step, use {config.function}_step."
         )
     batch, _ = batch_and_steps(x.shape, config)
     directions = _directions(config, x, weights)
@@ -136,11 +137,7 @@ def reset_state_needs(op: str, name: str, flags: object, reset_state: object) ->
 def cell_clip(op: str, value: object) -> float | None:
     if value is None:
         return None
-    number: Any = value
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
-        is_known = value.ndim == 0 and not isinstance(value, jax.core.Tracer)
-        number = value.item() if is_known else None
-    if isinstance(number, bool) or not isinstance(number, int | float) or not number > 0:
+    if not (number := _checks.real(value)) > 0:
         raise ValueError(
             f"{op}: cell_clip must be a positive number or None, got {value!r}."
             + _checks.static_hint(value)

@@ -39,7 +39,8 @@ MASKS = ("lengths", "resets")
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    op: str  # The public function, for messages.
+    op: str  # The public function or layer, for messages.
+    function: str  # The function that it comes down to, which `explain` names.
     cell: str  # "lstm", "gru", "tanh" or "relu"
     time_major: bool
     reverse: bool

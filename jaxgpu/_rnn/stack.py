@@ -171,10 +171,8 @@ def with_sizes(op: str, sizes: Sizes, options: dict[str, Any]) -> dict[str, Any]
 
 def dropout_rate(op: str, rate: Any, num_layers: int | None = None) -> float:
     """False is 0, as JAX's own LSTM has it. True is refused, as it would drop everything."""
-    number = rate
-    if isinstance(rate, jax.Array | np.ndarray | np.generic):
-        number = rate.item() if rate.ndim == 0 and not isinstance(rate, jax.core.Tracer) else None
-    if number is True or not isinstance(number, int | float) or not 0 <= number <= 1:
+    number = 0.0 if rate is False or rate is np.False_ else _checks.real(rate)
+    if not 0 <= number <= 1:
         raise ValueError(
             f"{op}: dropout must be a number from 0 to 1, got {rate!r}.{_checks.static_hint(rate)}"
         )
@@ -211,12 +209,10 @@ def run(
             f"{op}: x must have {w_ih.shape[0]} features on its last axis, got {x.shape}."
         )
     x = x if dtype is None else _checks.as_dtype(x, _checks.requested_dtype(op, "dtype", dtype))
-    if cell == "elman":
-        activation = options.pop("activation", "tanh")
-        kind = _checks.one_of(cell, "activation", activation, ("tanh", "relu"))
+    kind = api.elman_cell(op, options.pop("activation", "tanh")) if cell == "elman" else cell
     options = {"precision": None, "implementation": None, "time_major": False} | options
-    x, config = api.configure(cell, kind if cell == "elman" else cell, x, **options)
-    y, final = stacking.run(op, config, x, layers, state, reset_state, lengths, resets, between)
+    x, config = api.configure(op, kind, x, **options, function=cell)
+    y, final = stacking.run(config, x, layers, state, reset_state, lengths, resets, between)
     return y, LSTMState(*final) if cell == "lstm" else final[0]
 
 

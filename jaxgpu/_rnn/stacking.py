@@ -16,7 +16,6 @@ Between = Callable[[jax.Array], jax.Array]
 
 
 def run(
-    op: str,
     config: Config,
     x: jax.Array,
     layers: Layers,
@@ -30,9 +29,10 @@ def run(
 
     `between` is a dropout: it multiplies each value by a factor that does not depend on it.
     """
+    op = config.op
     first = checks.sequence(config, x, layers[0], None, None, lengths, resets)
     ways, (batch, _) = len(first.weights), checks.batch_and_steps(x.shape, config)
-    split = functools.partial(_for_each_layer, op, config, len(layers), ways, batch)
+    split = functools.partial(_for_each_layer, config, len(layers), ways, batch)
     starts, restarts = split("state", state), split("reset_state", reset_state)
     checks.reset_state_needs(op, "resets", resets, reset_state)
 
@@ -61,11 +61,11 @@ def _factors(between: Between, x: jax.Array, y: jax.ShapeDtypeStruct) -> jax.Arr
 
 
 def _for_each_layer(
-    op: str, config: Config, layers: int, ways: int, batch: tuple[int, ...], name: str, state: Any
+    config: Config, layers: int, ways: int, batch: tuple[int, ...], name: str, state: Any
 ) -> list[Any]:
     if state is None:
         return [None] * layers
-    is_lstm = config.cell == "lstm"
+    op, is_lstm = config.op, config.cell == "lstm"
     if isinstance(state, tuple | list) != is_lstm or (is_lstm and len(state) != 2):
         wanted = "an LSTMState(h, c)" if is_lstm else "one array"
         raise ValueError(f"{op}: {name} must be {wanted}, got {type(state).__name__}.")

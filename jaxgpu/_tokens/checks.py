@@ -71,9 +71,8 @@ def parameters(op: str, x: jax.Array, scale: object, bias: object) -> tuple[jax.
 
 
 def epsilon(op: str, value: Any) -> float:
-    is_number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
-    if is_number and 0 <= float(value) <= float(np.finfo(np.float32).max):
-        return float(value)
+    if 0 <= (number := _checks.real(value)) <= float(np.finfo(np.float32).max):
+        return float(number)
     raise ValueError(
         f"{op}: eps must be a finite Python number of at least 0, got {value!r}."
         + _checks.static_hint(value)

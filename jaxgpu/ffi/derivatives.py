@@ -23,7 +23,8 @@ from jax.interpreters import ad
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals, Compute, Config, Kernel, Names, Op, named, pick
 
-RESIDUALS = "jaxgpu_residuals"  # For jax.checkpoint's policies.
+RESIDUALS = "jaxgpu_residuals"
+"""The name of what a recurrent layer keeps for its backward pass, for a checkpoint's policy."""
 
 T = TypeVar("T")
 

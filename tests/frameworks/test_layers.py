@@ -338,6 +338,16 @@ class InitializerTest(harness.TestCase):
 
 
 class LayersTest(harness.TestCase):
+    @harness.needs("equinox")
+    def test_an_error_names_the_layer_that_was_called(self):
+        x = np.ones((2, 3, 4), np.float32)
+        layer = functools.partial(jaxgpu.equinox.GRU, 4, 5, key=jax.random.key(0))
+        with self.assertRaisesRegex(ValueError, "^GRU: lengths must be"):
+            layer()(x, lengths=np.ones(3, np.int32))
+        with self.assertRaisesRegex(ValueError, "^GRU: precision must be"):
+            layer(precision="exact")(x)
+        self.assertStartsWith(jaxgpu.explain(layer(), x)[0], "gru forward: ")
+
     def test_two_layers_are_not_taken_for_two_directions(self):
         x, layers, _, _ = two_layers(Problem("gru", inputs=20))
         stacked = jaxgpu.gru(jaxgpu.gru(x, layers[0])[0], layers[1])[0]
