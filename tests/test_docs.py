@@ -1,7 +1,11 @@
 """The Python in the README, the docs and the docstrings runs, and their links lead somewhere."""
 
+import contextlib
 import doctest
+import functools
+import io
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +25,9 @@ CODE = {
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters(CODE.items())
     def test_page(self, code):
-        for package in re.findall(r"^(?:import|from) (torch|flax|equinox)", code, re.MULTILINE):
+        for package in re.findall(
+            r"^(?:import|from) (torch|flax|equinox|haiku)", code, re.MULTILINE
+        ):
             if not harness.has(package):
                 self.skipTest(f"needs {package}")
         names = {}
@@ -39,6 +45,26 @@ class DocsTest(parameterized.TestCase):
                 runner.run(doctest.DocTestParser().get_doctest(text, dict(names), name, None, 0))
         self.assertEqual(runner.failures, 0)
         self.assertGreater(runner.tries, 20)
+
+    @harness.needs_extension
+    @parameterized.parameters("index", "how-to")
+    def test_what_a_page_says_is_printed(self, name):
+        """Its blocks of text are the starts of what `explain` prints for an H100."""
+        text = (harness.ROOT / "docs" / f"{name}.md").read_text("utf-8")
+        for_an_h100 = functools.partial(jaxgpu.explain, gpu="H100")
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), mock.patch("jaxgpu.explain", for_an_h100):
+            exec(CODE[name], {})
+        shown = "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL)).splitlines()
+        self.assertLen(printed.getvalue().splitlines(), len(shown))
+        for actual, line in zip(printed.getvalue().splitlines(), shown, strict=True):
+            self.assertStartsWith(actual, line.removesuffix("..."))
+
+    def test_the_reference_has_every_public_name(self):
+        listed = re.findall(
+            r"^::: jaxgpu\.(\S+)", (harness.ROOT / "docs/reference.md").read_text(), re.MULTILINE
+        )
+        self.assertContainsSubset(jaxgpu.__all__, listed)
 
     def test_every_public_name_is_in_the_manual(self):
         manual = "".join(page.read_text("utf-8") for page in PAGES)
