@@ -69,7 +69,7 @@ def next_layer(
     config: Config, first: Arguments, x: Any, weights: Any, state: Any, reset_state: Any, index: int
 ) -> Arguments:
     """A layer of the stack that `first` begins. `x` is only its input's shape."""
-    directions = _directions(config, x, weights) if index else first.weights
+    directions = _directions(config, x, weights, index) if index else first.weights
     own, wanted = (f"{len(d)} of {_size_of(d[0])}" for d in (directions, first.weights))
     if own != wanted:
         raise ValueError(
@@ -146,16 +146,16 @@ def cell_clip(op: str, value: object) -> float | None:
     return max(float(number), float(limits.tiny)) if number <= float(limits.max) else None
 
 
-def _directions(config: Config, x: jax.Array, weights: Any) -> tuple[RNNWeights, ...]:
+def _directions(
+    config: Config, x: jax.Array, weights: Any, layer: int = 0
+) -> tuple[RNNWeights, ...]:
     op = config.op
     if isinstance(weights, Layers):
         if len(weights) != 1:
-            raise ValueError(
-                f"{op}: weights must be those of one layer, got Layers of {len(weights)}."
-            )
+            raise ValueError(f"{op}: Layers must hold at least one layer, and no other Layers.")
         (weights,) = weights
     if isinstance(weights, RNNWeights):
-        return (_weights(config, x, weights, ""),)
+        return (_weights(config, x, weights, f"layer {layer}'s " * bool(layer), layer),)
     is_sequence = isinstance(weights, tuple | list)
     if not (is_sequence and len(weights) == 2 and all(isinstance(w, RNNWeights) for w in weights)):
         got = type(weights).__name__
@@ -165,7 +165,10 @@ def _directions(config: Config, x: jax.Array, weights: Any) -> tuple[RNNWeights,
             f"{op}: weights must be an RNNWeights or a pair (forward, backward) of them, got {got}."
         )
 
-    pair = tuple(_weights(config, x, w, f"weights[{i}].") for i, w in enumerate(weights))
+    pair = tuple(
+        _weights(config, x, w, f"layer {layer}'s " * bool(layer) + f"weights[{i}].", layer)
+        for i, w in enumerate(weights)
+    )
     first, second = map(_size_of, pair)
     if first != second:
         raise ValueError(f"{op}: both directions must have one size, got {first} and {second}.")
@@ -176,7 +179,9 @@ def _size_of(w: RNNWeights) -> str:
     return f"w_hh {w.w_hh.shape}" + ("" if w.w_hr is None else f" with w_hr {w.w_hr.shape}")
 
 
-def _weights(config: Config, x: jax.Array, given: RNNWeights, prefix: str) -> RNNWeights:
+def _weights(
+    config: Config, x: jax.Array, given: RNNWeights, prefix: str, layer: int
+) -> RNNWeights:
     op, gates = config.op, GATES[config.cell]
     weights = RNNWeights(
         **{
@@ -206,7 +211,12 @@ def _weights(config: Config, x: jax.Array, given: RNNWeights, prefix: str) -> RN
         _checks.shape(op, f"{prefix}w_hh", w_hh, "[P, 4*H]", (outputs, 4 * hidden))
 
     expected = (x.shape[-1], gates * hidden)
-    hint = _TRANSPOSED if w_ih.shape[::-1] == expected else f"D is the last axis of x, {x.shape}."
+    source = "the layer below's y" if layer else "x"
+    hint = (
+        _TRANSPOSED
+        if w_ih.shape[::-1] == expected
+        else f"D is the last axis of {source}, {x.shape}."
+    )
     _checks.shape(op, f"{prefix}w_ih", w_ih, f"[D, {columns}]", expected, hint)
     for name in "b_ih", "b_hh":
         if (bias := getattr(weights, name)) is not None:

@@ -46,7 +46,7 @@ def run(
     finals, depth = [], layer.most_layers(first, config)
     for index in range(0, len(each), depth):
         lowest, *above = each[index : index + depth]
-        x = between(x) if between and index else x
+        x = _checks.as_dtype(between(x), x.dtype) if between and index else x
         if between:
             above = [own._replace(dropout=_factors(between, x, y)) for own in above]
         x, states = layer.recurrent_layers((lowest._replace(x=x), *above), config)
@@ -57,7 +57,7 @@ def run(
 def _factors(between: Between, x: jax.Array, y: jax.ShapeDtypeStruct) -> jax.Array | None:
     """None if it drops nothing, and so returns its argument."""
     ones = jnp.ones_like(x, shape=y.shape)
-    return None if (factors := between(ones)) is ones else factors
+    return None if (factors := between(ones)) is ones else _checks.as_dtype(factors, x.dtype)
 
 
 def _for_each_layer(

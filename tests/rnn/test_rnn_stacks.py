@@ -78,7 +78,7 @@ class MeaningTest(rnn_problem.TestCase):
 
     @parameterized.parameters(
         ("layer 1 has 1 of w_hh (9, 27)", {"hidden": 9}, {}),
-        ("w_ih must be [D, 3*H] = (20, 60)", {"inputs": 7}, {}),
+        ("layer 1's w_ih must be [D, 3*H] = (20, 60)", {"inputs": 7}, {}),
         ("layer 1 has 2 of w_hh", {"pair": True}, {}),
         ("[layers * directions, *batch, H] = (2, 5, 20)", {}, {"state": np.zeros((5, 20), "f4")}),
     )
@@ -110,6 +110,14 @@ class LoweringTest(harness.TestCase):
     def test_they_overlap_where_the_gpu_has_room(self, card, sizes, wanted):
         (line,) = jaxgpu.explain(jaxgpu.lstm, *shapes_of(*sizes), gpu=card)
         self.assertIn(wanted, line)
+
+    def test_a_dropout_that_widens_its_input(self):
+        stack = FORCED[0][0]
+        arguments, masks, _ = stack.data
+        masks = masks | {"factors": masks["factors"].astype(np.float32)}
+        with on("tiny", harness.card("H100")), jax.numpy_dtype_promotion("standard"):
+            y, _ = harness.dry_run(lambda *data: stack.forward(*data), arguments, masks)
+        self.assertEqual(y.dtype, np.float16)
 
     def test_runs_of_layers_are_lowered_in_turn(self):
         train = jax.grad(lambda x, w: jaxgpu.lstm(x, w)[0].sum(), 1)

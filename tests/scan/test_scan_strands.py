@@ -14,7 +14,7 @@ import jaxgpu
 import launches
 from jaxgpu.ffi import loader, schedules
 from random_cells import REDUCTIONS, random_cell
-from strand_plans import CASES, Case
+from strand_plans import CASES, Case, Wiring
 
 # Among the first seeds, those whose cell has one product in each pass.
 SEEDS = 37, 110, 132, 143, 144, 182, 216, 265
@@ -70,6 +70,16 @@ class PlanningTest(harness.TestCase):
             (line,) = jaxgpu.explain(fn, x, w, gpu="H100")
             self.assertIn(f"{kernel} Hopper kernel", line)
 
+    @parameterized.parameters(range(6))
+    def test_any_wiring_compiles(self, seed):
+        device, wiring = harness.card("H100"), Wiring(seed)
+        with on("resident", device), launches.lowering_for("H100"):
+            calls = launches.calls_of(wiring.train(), *wiring.arguments())
+        strands = [launches.planned(call, device)[0] for call in calls if "gates" in call[3]]
+        self.assertLen(strands, 2)
+        for launch in strands:
+            self.assertNotRegex(launch.compile(90).log, "(?i)warning")
+
     def test_a_stored_strand_is_planned_for_the_gpu_that_it_meets(self):
         arguments = launches.like("float32", 512, 512), launches.like("float32", 99, 16, 512)
         with launches.lowering_for("H100"):
@@ -123,6 +133,14 @@ class KernelsTest(harness.TestCase):
         actual = self.compiled(functools.partial(on, kernel), ours, cell.arguments)(*cell.arguments)
         expected = fused.in_float64(train(lax.scan), *cell.arguments)
         self.assertLess(fused.largest_error(actual, expected), 5e-5, cell.description)
+
+    @parameterized.parameters(sorted(set(range(16)) - {7, 13}))  # Those two are no strands.
+    def test_any_wiring(self, seed):
+        wiring, kernel = Wiring(seed), ("resident", "stepwise")[seed // 4 % 2]
+        arguments = wiring.arguments()
+        actual = self.compiled(functools.partial(on, kernel), wiring.train(), arguments)(*arguments)
+        expected = fused.in_float64(wiring.train(lax.scan), *arguments)
+        self.assertLess(fused.largest_error(actual, expected), 2e-5)
 
     @parameterized.parameters("resident", "wide", "stepwise")
     def test_a_row_keeps_its_own_range_and_its_own_nan(self, kernel):

@@ -107,3 +107,53 @@ CASES = [
     Case("streaming", 3, 130, 1536, "bfloat16", heads=2),
     Case("streaming", 4, 300, 256, "float16", **_with(rows=[128], splits=[1])),
 ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wiring:
+    """A seeded cell with one product. Any value may feed a later one, a state or an output."""
+
+    seed: int
+
+    @property
+    def gates(self):
+        return 1 + self.seed % 4
+
+    def arguments(self):
+        rng = np.random.default_rng(self.seed)
+        batch, hidden = rng.integers(1, 20), rng.choice([6, 21, 40])
+        shapes = (
+            (hidden, self.gates * hidden),
+            (1, hidden),
+            (3, batch, hidden),
+            (6, 2, batch, hidden),
+        )
+        w, *rest = (np.float32(rng.uniform(-1, 1, shape)) for shape in shapes)
+        return w / np.float32(hidden**0.5), *rest
+
+    def run(self, scan, w, gain, init, xs):
+        def step(states, x):
+            rng, values = np.random.default_rng(self.seed), [*states, *x, gain + 0 * x[0]]
+
+            def pick():
+                return values[rng.integers(len(values))]
+
+            def mix(first):
+                kinds = lambda a, b: (a + b) / 2, lambda a, b: jnp.sin(a) * b
+                values.append(kinds[rng.integers(2)](first, pick()))
+                return values[-1]
+
+            for _ in range(3):
+                mix(pick())
+            sums = jnp.split(mix(states[0]) @ w, self.gates, -1)
+            values.extend(sums)
+            first = mix(sums[0])
+            for _ in range(3):
+                mix(pick())
+            return (first, pick(), pick()), (pick(), pick(), sums[-1] * x[1])
+
+        return scan(step, tuple(init), xs, reverse=self.seed % 3 == 0)
+
+    def train(self, scan=None):
+        scan = scan or fused.by_kernels("cuda", "highest")
+        return functools.partial(fused.with_gradients, functools.partial(self.run, scan))

@@ -195,6 +195,6 @@ def _cut(cell: ir.Cell, products: list[ir.Product]) -> Strand:
         cell,
         products,
         opening=half([node for node in early if not isinstance(node, ir.State)], terms, 0),
-        closing=half(late, cell.updates.values(), 1),
+        closing=half(late, (*products, *cell.updates.values()), 1),
         carried=[node for node in early if node in read],
     )
