@@ -69,8 +69,14 @@ def planned(call, device, **attributes):
 
 
 def of_every_schedule(call, device):
-    yield from planned(call, device)
     is_a_single_step = call[0] == rnn.FORWARD and "x" in call[3]["operands"].split()
+    if (
+        is_a_single_step
+        and device.instructions == "turing"
+        and call[1][0][0] != XLA_TYPES["float16"]
+    ):
+        return  # It was lowered for an H100. A T4 would have left it to XLA.
+    yield from planned(call, device)
     if call[0] in (rnn.FORWARD, rnn.BACKWARD, gemm.MATMUL, conv.CONV2D) and not is_a_single_step:
         with contextlib.suppress(RuntimeError):  # There is no further schedule.
             for index in itertools.count():
