@@ -48,7 +48,7 @@ class Job {
     call.require(stack_.layers() <= kMaxDimension, "too many sets of weights: ", stack_.layers());
     if (layers_ > 1)
       fed_ = static_cast<std::byte*>(call.workspace().take((layers_ - 1) * fed_bytes(pass)));
-    if (!call.has_operand("x")) runner_ = Runner(call, stack_, pass);
+    runner_ = Runner(call, stack_, pass);
   }
 
   ffi::DataType type() const { return xla_type(problem_.dtype); }
@@ -135,18 +135,15 @@ class Forward : Job {
  public:
   static constexpr const char* kName = "jaxgpu_rnn_forward_v1";
 
-  explicit Forward(Call& call)
-      : Job(call, Pass::kForward, call.has_operand("x") ? "x" : "projection") {
+  explicit Forward(Call& call) : Job(call, Pass::kForward, "projection") {
     args_.problem = stack_;
     ForwardArgs& first = args_.layers[0] = take_layer(call, masks(call));
-    if (call.has_operand("x")) {
-      take_input(call);
-      return;
-    }
     first.projection = call.operand("projection", type(), gate_shape());
     first.first_h = call.operand("first_h", type(), state_shape(), Need::kOptional);
     call.require(!call.has_operand("first_h") || problem_.steps > 0, "first_h needs a step");
-    require_apart(call, first.first_h, "first_h");
+    call.require(!first.first_h || first.first_h != first.final.h || problem_.batch == 0 ||
+                     !call.has_addresses(),
+                 "first_h must not be the buffer of final_h");
 
     for (int i = 1; i < layers_; ++i) {
       turn_to(call, i);
@@ -157,12 +154,7 @@ class Forward : Job {
     }
   }
 
-  Status launch(Queue& queue) const {
-    if (!input_) return run(args_, queue);
-    if (problem_.groups == 0 || problem_.batch == 0 || problem_.pitch == 0) return {};
-    if (portable_) queue.make_portable();
-    return run_single_step(args_.layers[0], *input_, queue);
-  }
+  Status launch(Queue& queue) const { return run(args_, queue); }
 
  private:
   // All but its projection.
@@ -199,30 +191,7 @@ class Forward : Job {
     args.gate_biases = {take("b_ih"), take("b_hh"), is_float32};
   }
 
-  // A single step may bring x, as [..., 1, 1, D], and w_ih in place of their product.
-  void take_input(Call& call) {
-    const Problem& p = problem_;
-    const int features = call.shape("x", 6, kMaxDimension)[5];
-    call.require(p.steps == 1 && p.directions == 1 && !p.reverse && layers_ == 1 &&
-                     !call.has_operand("lengths"),
-                 "x is for one step of one layer, going forward and with no lengths");
-    call.require(features % kUnitAlignment == 0, "x must have a multiple of ", kUnitAlignment,
-                 " features, got ", features);
-    require_apart(call, args_.layers[0].initial.h, "with x, initial_h");
-    portable_ = call.attribute<bool>("portable");
-    input_ = {call.operand("x", type(), per_token({1, 1, features})),
-              call.operand("w_ih", type(), per_layer({features, gates(), p.pitch})), features};
-  }
-
-  // For an h that blocks still read while others write the next.
-  void require_apart(Call& call, const void* h, const char* name) const {
-    call.require(!h || h != args_.layers[0].final.h || problem_.batch == 0 || !call.has_addresses(),
-                 name, " must not be the buffer of final_h");
-  }
-
   StackArgs<ForwardArgs> args_ = {};
-  std::optional<single::Input> input_;
-  bool portable_ = false;
 };
 
 class Backward : Job {

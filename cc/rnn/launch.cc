@@ -257,27 +257,4 @@ JAXGPU_RUN(StackArgs<ForwardArgs>);
 JAXGPU_RUN(StackArgs<BackwardArgs>);
 #undef JAXGPU_RUN
 
-// Tiles grow only once the blocks outnumber the multiprocessors.
-Status run_single_step(const ForwardArgs& args, const single::Input& input, Queue& queue) {
-  const Problem& p = args.problem;
-  const Device& device = queue.device();
-  if (!device.instructions.has_mma(p.dtype)) {
-    return invalid_argument("this step was compiled for another GPU");
-  }
-  const auto blocks = [&](int tiles) {
-    return p.layers() * ceil_div(p.batch, tiles * kTileRows) * ceil_div(p.pitch, kPanelSize);
-  };
-  int tiles = 1;
-  while (tiles < single::kMostTiles && tiles * kTileRows < p.batch &&
-         blocks(tiles) > device.multiprocessors &&
-         single::shared_bytes(p.gates(), 2 * tiles) <= device.shared_bytes) {
-    tiles *= 2;
-  }
-  const std::string name = instance("rnn::single::single_step_kernel", stock_cell(p.cell, false),
-                                    p.dtype, tiles, type_of(args));
-  return queue.launch({"rnn/device/single_step.cuh", name},
-                      {blocks(tiles), single::kThreads, single::shared_bytes(p.gates(), tiles)},
-                      args, input);
-}
-
 }  // namespace jaxgpu::rnn

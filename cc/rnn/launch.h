@@ -5,7 +5,6 @@
 
 #include "rnn/device/off_chip/streaming_tiling.h"
 #include "rnn/device/on_chip/wide_tiling.h"
-#include "rnn/device/single_step.h"
 #include "runtime/queue.h"
 
 namespace jaxgpu::rnn {
@@ -40,8 +39,5 @@ struct CellSource {
 // The problem needs at least one row and one unit, and the plan comes from the planner.
 template <class Args>
 Status run(const Args&, const CellSource&, const Plan&, Scratch, Queue&);
-
-// One step of one direction, with no lengths, on tensor cores. `args` has no projection.
-Status run_single_step(const ForwardArgs& args, const single::Input&, Queue&);
 
 }  // namespace jaxgpu::rnn

@@ -23,19 +23,21 @@ from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import RESIDUALS, d, recomputed
 from jaxgpu.ffi.primitive import Names
 
-_MOST_UNITS = 512  # A cluster holds the weights of so many.
+# A cluster holds the weights of so many units, and L2 those of so many.
+_MOST_UNITS, _MOST_STREAMED_UNITS = 512, 2560
 _AXIS_OF_DIRECTIONS = {"w_ih": 2, "x": None, "lengths": None, "resets": None}  # Otherwise 1.
 
 
 def is_quicker(operands: Arrays, config: spec.Config) -> bool:
     """Whether this beats the two chained products that the op itself takes."""
     hidden, outputs = operands["w_hr"].shape[2:]
-    steps = operands["x"].shape[1 if config.time_major else 2]
+    steps, rows = operands["x"].shape[1:3][:: 1 if config.time_major else -1]
     if any(map(jax.export.is_symbolic_dim, (*operands["x"].shape, hidden, outputs))):
         return True
     if steps == 1:
         return config.implementation is not None
-    return bool(steps == 0 or hidden <= _MOST_UNITS or 2 * outputs > hidden)
+    most_units = _MOST_UNITS if rows <= spec.MOST_CHAINED_ROWS else _MOST_STREAMED_UNITS
+    return bool(steps == 0 or hidden <= most_units or 2 * outputs > hidden)
 
 
 def forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
-from jaxgpu._rnn import cuda, in_turn, overlap, plain, single_step, spec
-from jaxgpu._scan.api import rewriter_of
+from jaxgpu._drop_in.routing import Products
+from jaxgpu._rnn import cuda, in_turn, overlap, plain, spec
+from jaxgpu._scan.routing import Scans
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals, Compute, Kernel, Names
 from jaxgpu.ffi.rnn import named_for
@@ -29,15 +30,11 @@ def _route(operands: Avals, config: spec.Config, device: Device | None, backward
     if spec.depth(operands) > 1:
         return _of_a_stack(operands, config, device, backward)
     rnn, in_plain_jax = cuda.recurrence(operands, config), (plain.forward, plain.backward)[backward]
-    if "w_hr" in operands and device and rnn.steps > 1:
+    if "w_hr" in operands and rnn.steps > 1:
         return Route(functools.partial(_fused, in_plain_jax), lambda: "two chained products")
-    if "w_hr" in operands:
-        return Route(in_plain_jax, lambda: "plain JAX on XLA, as two chained products")
-    if device and rnn.steps == 1:
-        if not backward and single_step.is_quicker(rnn, operands, device):
-            return Route(single_step.forward, lambda: "single-step kernel, with both products")
-        if config.implementation is None:
-            return Route(in_plain_jax, lambda: "plain JAX on XLA, because no kernel is quicker")
+    # A loop of steps is bound by its launches, and XLA replays its own as a graph.
+    if "w_hr" in operands or (device and rnn.steps == 1 and config.implementation is None):
+        return Route(in_plain_jax, lambda: "plain JAX on XLA, because it is a single step")
 
     def explain() -> str:
         assert device
@@ -47,9 +44,20 @@ def _route(operands: Avals, config: spec.Config, device: Device | None, backward
     return Route(run, explain, cuda.workspace_bytes(rnn, operands, backward=backward))
 
 
+class _WhereverPossible(Scans):
+    """Fuses a loop whatever its estimate, and leaves one that it cannot fuse to `lax.scan`."""
+
+    is_forced = True
+
+    def _object(self, refusal: object) -> None:
+        pass
+
+
 def _fused(compute: Compute, operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    mode = "ieee" if config.precision == "ieee" and operands["x"].dtype.itemsize == 4 else None
-    rewriter = rewriter_of(config.op, mode, config.implementation, enters_steps=False)
+    rnn = cuda.recurrence(operands, config)
+    products = None if rnn.tensor_cores else Products(config.op, "ieee", None)
+    kind = _WhereverPossible if rnn.tokens[0] * rnn.batch <= spec.MOST_CHAINED_ROWS else Scans
+    rewriter = kind(config.op, products, config.implementation, enters_steps=False)
     outputs: Arrays = rewriter.call(lambda: compute(operands, results, config))
     return outputs
 

@@ -35,6 +35,7 @@ from jaxgpu.ffi.rnn import layer_of, named_for, stem_of
 
 _WEIGHTS = ("w_ih", "w_hh", "w_hr", "b_ih", "b_hh")
 MASKS = ("lengths", "resets")
+MOST_CHAINED_ROWS = 32  # With more, a projection's two exchanges cost more than they save.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,7 @@ def scan(
         implementation: None fuses a cell where that should gain. "cuda" and "portable" fuse it in
             any case, and raise a ValueError for a loop that is no cell. "jax" is `lax.scan`.
     """
-    rewriter = rewriter_of("scan", precision, implementation, enters_steps=False)
+    rewriter = _scans("scan", precision, implementation, enters_steps=False)
     result: tuple[Carry, Any] = rewriter.call(
         lambda: lax.scan(f, init, xs, length, reverse, unroll)
     )
@@ -72,10 +72,10 @@ def fuse_scans(
 def rewriter_for(fn: object, precision: PrecisionLike, implementation: Implementation) -> Scans:
     """Checks the arguments of a `fuse_scans`."""
     _checks.function("fuse_scans", "fn", fn)
-    return rewriter_of("fuse_scans", precision, implementation, enters_steps=True)
+    return _scans("fuse_scans", precision, implementation, enters_steps=True)
 
 
-def rewriter_of(
+def _scans(
     op: str, precision: PrecisionLike, implementation: Implementation, enters_steps: bool
 ) -> Scans:
     _checks.known_implementation(op, implementation)

@@ -174,10 +174,9 @@ class Recurrence:
         # Single steps come in loops, where XLA would otherwise copy the state after each.
         parts = [part for part in "hc" if self.steps == 1 and f"initial_{part}" in operands]
         in_place = {f"initial_{part}": f"final_{part}" for part in parts}
-        # But blocks that multiply that very buffer may not overwrite it.
-        if "x" in operands or ("first_h" in operands and self.dtype == np.float32):
-            in_place.pop("initial_h", None)
-        scratch = 0 if "x" in operands else self.workspace_bytes(backward=False)
+        if "first_h" in operands and self.dtype == np.float32:  # It may be that very buffer.
+            del in_place["initial_h"]
+        scratch = self.workspace_bytes(backward=False)
         attributes = self._attributes(backward=False)
         return custom_call(
             FORWARD, operands, self._for_each(results), attributes, scratch, in_place

@@ -1,4 +1,4 @@
-"""Single steps and wide projections, which run as one launch, as plain JAX, or as fused loops."""
+"""Single steps and wide projections, which run as plain JAX or as fused loops."""
 
 import functools
 from unittest import mock
@@ -47,32 +47,26 @@ class PlainTest(rnn_problem.TestCase):
         {"dtype": "bfloat16", "weight_dtype": "float32", "biases": ()},
     )
     def test_two_chained_products_through_the_loop_compiler(self, **options):
-        compiler = fused.Interpreted("lstm", None, None, enters_steps=False)
         self.enter_context(mock.patch.object(projected, "_MOST_UNITS", 0))
-        self.enter_context(mock.patch.object(routes, "rewriter_of", lambda *_, **__: compiler))
+        self.enter_context(mock.patch.object(routes, "_WhereverPossible", fused.Interpreted))
         self.check_on_the_cpu(Problem(hidden=23, projection=6, precision="highest").but(**options))
 
 
 @harness.needs_extension
 class RoutingTest(harness.TestCase):
-    @parameterized.parameters(
-        ("H100", (8, 256), "single-step kernel"),
-        ("H100", (1024, 128, "float32"), "single-step kernel"),
-        ("T4", (8, 256), "single-step kernel"),
-        ("T4", (8, 256, "float32"), "plain JAX on XLA"),
-        ("H100", (8, 250), "plain JAX on XLA"),
-        ("H100", (1024, 1024), "plain JAX on XLA"),
-        ("H100", (8, 4096, "float16", 512), "plain JAX on XLA, as two chained products"),
-    )
-    def test_a_step_takes_a_kernel_only_where_that_is_quicker(self, card, sizes, wanted):
-        (line,) = jaxgpu.explain(jaxgpu.lstm_step, *step_shapes(*sizes), gpu=card)
-        self.assertStartsWith(line, f"lstm_step forward: {wanted}")
+    @parameterized.parameters((8, 256), (1024, 128, "float32"), (8, 4096, "float16", 512))
+    def test_a_step_is_plain_jax_unless_a_kernel_is_asked_for(self, *sizes):
+        (line,) = jaxgpu.explain(jaxgpu.lstm_step, *step_shapes(*sizes), gpu="H100")
+        self.assertStartsWith(line, "lstm_step forward: plain JAX on XLA")
+        forced = functools.partial(jaxgpu.lstm_step, implementation="cuda")
+        self.assertIn(FORWARD, harness.custom_calls(forced, *step_shapes(*sizes)))
 
-    def test_one_launch_has_both_products(self):
-        text = harness.lower_for_cuda(jaxgpu.lstm_step, *step_shapes(8, 256)).as_text()
-        self.assertEqual((text.count(f"@{FORWARD}"), text.count("dot_general")), (1, 0))
-        problem = Problem("gru", "float16", 1, inputs=8, hidden=16, **STATES)
-        harness.dry_run(problem.train, *problem.data)
+    def test_an_exported_wide_projection_keeps_its_kernel(self):
+        x, weights, _ = step_shapes(32, 1024, projection=256)
+        export = jax.export.export(
+            jax.jit(jaxgpu.lstm), platforms=["cuda"], disabled_checks=jaxgpu.EXPORT_CHECKS
+        )
+        self.assertIn("jaxgpu_scan_fits_v1", export(x, weights).mlir_module())
 
     def test_a_wide_projection_is_fused_both_ways_and_keeps_a_narrow_h(self):
         x, weights, _ = step_shapes(32, 2048, projection=512)
@@ -91,16 +85,14 @@ class KernelsTest(rnn_problem.TestCase):
     @parameterized.parameters(
         (cell, DTYPES[(i + j) % 3], *sizes)
         for i, cell in enumerate(CELLS)
-        for j, sizes in enumerate([(5, 8, 200), (300, 72, 136), (1001, 40, 72)])
+        for j, sizes in enumerate([(5, 8, 200), (70, 7, 37)])
     )
-    def test_a_step_in_one_launch(self, cell, dtype, batch, inputs, hidden):
-        problem = Problem(cell, dtype, 1, 7, inputs, hidden, **STATES if batch != 300 else {})
-        data, expected = problem.repeated([row % 7 for row in range(max(batch, 7))])
-        if harness.ON_HOPPER:
-            self.assertIn("single-step kernel", jaxgpu.explain(problem.train, *data)[0])
-        self.check(problem, jax.jit(problem.train)(*data), expected)
+    def test_a_step(self, cell, dtype, batch, inputs, hidden):
+        problem = Problem(cell, dtype, 1, batch, inputs, hidden, **STATES)
+        for implementation in None, "cuda":
+            self.check(problem, problem.run(implementation))
 
-    def test_models_under_vmap_share_the_launch(self):
+    def test_models_under_vmap(self):
         problems = [Problem("gru", "float16", 1, 9, 16, 40, seed=i, **STATES) for i in range(3)]
         data = jax.tree.map(lambda *each: np.stack(each), *(p.data for p in problems))
         results = jax.jit(jax.vmap(problems[0].train))(*data)

@@ -151,12 +151,13 @@ class KernelsTest(harness.TestCase):
 
         rng = np.random.default_rng(0)
         w, x = np.float32(rng.uniform(-0.1, 0.1, (43, 43))), rng.uniform(1, 2, (6, 5, 43))
-        x = np.float32(x * np.array([1e-30, 1, 1e30, 1, 1])[:, None])
+        scales = np.array([1e-30, 1, 1e30, 1, 1])[:, None]
+        x = np.float32(x * scales)
         x[2, 1, 7] = np.nan
         ours = functools.partial(run, fused.by_kernels())
         actual = self.compiled(functools.partial(on, kernel), ours, (w, x))(w, x)
         expected = fused.in_float64(functools.partial(run, lax.scan), w, x)
-        np.testing.assert_allclose(actual, expected, rtol=3e-3)
+        np.testing.assert_allclose(actual / scales, expected / scales, atol=5e-3)
 
 
 if __name__ == "__main__":

@@ -69,15 +69,8 @@ def planned(call, device, **attributes):
 
 
 def of_every_schedule(call, device):
-    is_a_single_step = call[0] == rnn.FORWARD and "x" in call[3]["operands"].split()
-    if (
-        is_a_single_step
-        and device.instructions == "turing"
-        and call[1][0][0] != XLA_TYPES["float16"]
-    ):
-        return  # It was lowered for an H100. A T4 would have left it to XLA.
     yield from planned(call, device)
-    if call[0] in (rnn.FORWARD, rnn.BACKWARD, gemm.MATMUL, conv.CONV2D) and not is_a_single_step:
+    if call[0] in (rnn.FORWARD, rnn.BACKWARD, gemm.MATMUL, conv.CONV2D):
         with contextlib.suppress(RuntimeError):  # There is no further schedule.
             for index in itertools.count():
                 yield from planned(call, device, schedule=index)
@@ -110,9 +103,6 @@ def stacks():
         weights = jaxgpu.RNNWeights(gates, gates)
         layer = functools.partial(getattr(jaxgpu, cell), precision=mode)
         yield training(layer), like(dtype, 2, 500, hidden), jaxgpu.Layers([weights] * 2)
-        for batch in 8, 500, 2000:
-            step = functools.partial(getattr(jaxgpu, f"{cell}_step"), state=None)
-            yield step, like(dtype, batch, hidden), weights
 
 
 def products():

@@ -104,12 +104,6 @@ def run_stack(stack, kernel, portable):
     assert all(np.isfinite(harness.wide(x)).all() for x in jax.tree.leaves(outputs)), stack
 
 
-def run_single_step(cell, dtype, batch):
-    problem = Problem(cell, dtype, 1, batch, 24, 40, state=True, resets=True, reset_state=True)
-    outputs = problem.forward(*problem.data[:2], implementation="cuda")
-    assert all(np.isfinite(harness.wide(x)).all() for x in jax.tree.leaves(outputs)), problem
-
-
 def run_products(mode, dtype, implementation, m, n, k):
     """Each of the three layouts that training uses, then a cache."""
     a, b, d_c = (jnp.asarray(x) for x in normal((m, k), (k, n), (m, n), dtype=dtype))
@@ -202,8 +196,6 @@ def main():
     jobs += [
         functools.partial(run_stack, *case) for case in stack_problem.FORCED * harness.ON_HOPPER
     ]
-    steps = ("lstm", "float16", 5), ("gru", "float32", 601), ("relu", "bfloat16", 1301)
-    jobs += [functools.partial(run_single_step, *step) for step in steps]
     formats = [(mode, "float32") for mode in ("highest", "tf32x3", "tf32")] + [(None, "float16")]
     for (mode, dtype), implementation in itertools.product(formats, ("cuda", "portable")):
         for sizes in (200, 136, 328), (131, 77, 2101):

@@ -114,12 +114,6 @@ class ForwardStrand {
     compute_now(otherwise_);
   }
 
-  // Adds x @ w_ih to one gate, if the projection did not have it.
-  __device__ void add_input(int gate, const Packed<float, V>& sums) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) pre_[i][gate] += sums[i];
-  }
-
   // Adds h @ w_hh, or part of it, to one gate.
   __device__ void add_recurrent(int gate, const Packed<float, V>& sums) {
 #pragma unroll
