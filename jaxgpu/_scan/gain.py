@@ -21,6 +21,7 @@ _KERNEL_MICROSECONDS, _REDUCTION_MICROSECONDS = 1.8, 1.1
 _STACKING_MICROSECONDS = 0.3  # For each array with steps, beyond an input and an output.
 _STREAMING_DOUBT = 1.5  # Plans that stream weights took from 0.8 to 2.2 times their estimates.
 _SHARE_OF_PEAK = 0.6  # That XLA's large products and copies reach.
+_SHARE_FROM_CACHE = 1.5  # Of memory's rate.
 _MOST_TIME = 0.8  # Of the scan's. The estimates are rough.
 _CACHE_BYTES = 24 * 2**20  # Weights up to this size are taken to stay in L2.
 
@@ -73,7 +74,8 @@ def scan_microseconds(cell: ir.Cell, card: Card) -> float:
         rate = rates.get(node.mode, 0) * card.half_teraflops or card.fma_teraflops
         multiplying += 2 * terms / (1e6 * rate * _SHARE_OF_PEAK)
     weights = _weight_bytes(cell)
-    reading = weights / (1e6 * card.terabytes_per_second) / (1 if weights > _CACHE_BYTES else 1.5)
+    share = _SHARE_OF_PEAK if weights > _CACHE_BYTES else _SHARE_FROM_CACHE
+    reading = weights / (1e6 * card.terabytes_per_second * share)
     maps = (node for node in cell.nodes if isinstance(node, ir.Map))
     instructions = sum(node.width * operations.ELEMENTWISE.get(node.operation, 2) for node in maps)
     computing = 2 * instructions * cell.groups * cell.rows / (1e6 * card.fma_teraflops)
