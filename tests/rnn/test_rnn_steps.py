@@ -85,7 +85,7 @@ class KernelsTest(rnn_problem.TestCase):
     @parameterized.parameters(
         (cell, DTYPES[(i + j) % 3], *sizes)
         for i, cell in enumerate(CELLS)
-        for j, sizes in enumerate([(5, 8, 200), (70, 7, 37)])
+        for j, sizes in enumerate([(100, 8, 200), (70, 7, 37)])
     )
     def test_a_step(self, cell, dtype, batch, inputs, hidden):
         problem = Problem(cell, dtype, 1, batch, inputs, hidden, **STATES)

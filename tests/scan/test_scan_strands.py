@@ -157,7 +157,7 @@ class KernelsTest(harness.TestCase):
         ours = functools.partial(run, fused.by_kernels())
         actual = self.compiled(functools.partial(on, kernel), ours, (w, x))(w, x)
         expected = fused.in_float64(functools.partial(run, lax.scan), w, x)
-        np.testing.assert_allclose(actual / scales, expected / scales, atol=5e-3)
+        np.testing.assert_allclose(harness.wide(actual) / scales, expected / scales, atol=5e-3)
 
 
 if __name__ == "__main__":
