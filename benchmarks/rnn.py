@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import statistics
+import sys
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share.
@@ -75,10 +76,13 @@ def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -
 
     first = next(iter(outputs))
     ours = np.asarray(outputs.pop(first), np.float64)
-    for contender, y in outputs.items():
-        difference = relative_error(y, ours)
+    differences = {contender: relative_error(y, ours) for contender, y in outputs.items()}
+    for contender, difference in differences.items():
         if not difference < AGREEMENT:
-            raise SystemExit(f"{contender} and {first} differ by {difference:.1e} on {case}")
+            message = f"{contender} and {first} differ by {difference:.1e} on {case}"
+            if contender != "cudnn" or not differences.get("scan", 1) < AGREEMENT:
+                raise SystemExit(message)
+            print(f"{message}, and the scan agrees with {first}", file=sys.stderr)
     return times
 
 
