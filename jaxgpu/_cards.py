@@ -15,7 +15,8 @@ class Card:
     fma_teraflops: float
     half_teraflops: float  # Dense float16 products with float32 sums.
     terabytes_per_second: float
-    clusters: tuple[int, ...] = (0,) * 17  # How many of 0, 1, 2, ... blocks run at once.
+    # clusters[n] is how many clusters of n blocks run at once.
+    clusters: tuple[int, ...] = (0,) * 17
 
     @property
     def is_geforce(self) -> bool:
@@ -27,7 +28,7 @@ class Card:
 
 
 def _clusters(groups: list[int], most_blocks: int) -> tuple[int, ...]:
-    """For a chip whose processing groups have these many multiprocessors."""
+    """`Card.clusters` for a chip whose processing groups have these numbers of multiprocessors."""
     return tuple(sum(g // n for g in groups) if 0 < n <= most_blocks else 0 for n in range(17))
 
 
@@ -35,7 +36,7 @@ def _clusters(groups: list[int], most_blocks: int) -> tuple[int, ...]:
 _H100_CLUSTERS = (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7)
 H100 = Card("H100", 90, 132, 227, 1.98, 67, 989, 3.35, _H100_CLUSTERS)
 
-# Of two with one compute capability, the later is the one where the kernels gain less.
+# Of two cards with the same compute capability, the kernels gain less on the one listed later.
 CARDS = (
     Card("T4", 75, 40, 64, 1.59, 8.1, 65, 0.32),
     Card("A100", 80, 108, 163, 1.41, 19.5, 312, 1.555),
@@ -56,7 +57,7 @@ def named(what: str, name: object) -> Card:
     raise ValueError(f"{what} must be one of {names}, or be left out, got {name!r}.")
 
 
-# It is read once, since compiled programs and loaded kernels depend on it.
+# The variable is read once, since compiled programs and loaded kernels depend on it.
 _pretended_name = os.environ.get("JAXGPU_PRETEND")
 PRETENDED = named("JAXGPU_PRETEND", _pretended_name) if _pretended_name else None
 
@@ -66,7 +67,7 @@ def is_nvidia(device: Any) -> bool:
 
 
 def like(device: Any) -> Card:
-    """The known card that is nearest to one of JAX's NVIDIA devices, or the one it pretends."""
+    """The known card nearest to one of JAX's NVIDIA devices, or the one in JAXGPU_PRETEND."""
     if PRETENDED:
         return PRETENDED
     major, minor = map(int, device.compute_capability.split("."))
@@ -76,11 +77,11 @@ def like(device: Any) -> Card:
 
 
 def gpu_of(backend: Any) -> Any:
-    """Its first device, or None if that is no NVIDIA GPU."""
+    """The back end's first local device, or None if that is not an NVIDIA GPU."""
     devices = backend.local_devices() if backend else []
     return devices[0] if devices and is_nvidia(devices[0]) else None
 
 
 def of_backend(backend: Any) -> Card:
-    """For a CUDA program. One that is exported, or lowered without a GPU, is made for an H100."""
+    """The card to plan a CUDA program for: an H100 if it is exported, or lowered without a GPU."""
     return like(gpu) if (gpu := gpu_of(backend)) else H100

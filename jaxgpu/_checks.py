@@ -48,7 +48,7 @@ def function(op: str, name: str, value: object) -> None:
 
 
 def is_integer(value: object) -> TypeGuard[int]:
-    """A Python or NumPy integer, and no bool."""
+    """Whether `value` is a Python or NumPy integer. A bool does not count."""
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
@@ -66,7 +66,7 @@ def size(op: str, name: str, value: object, least: int) -> int:
 
 
 def real(value: object) -> float:
-    """A number that is known while tracing. Anything else gives NaN, which no range holds."""
+    """`value`, if it is a number known while tracing. Otherwise NaN, which fails range checks."""
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         value = value.item() if value.ndim == 0 and not isinstance(value, jax.core.Tracer) else None
     return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
@@ -152,7 +152,7 @@ def factor(op: str, name: str, value: object) -> jax.Array:
 
 
 def as_dtype(value: jax.Array | np.ndarray, dtype: DTypeLike) -> jax.Array:
-    """Outside jit, even a cast that changes nothing costs as much as a small op, or more."""
+    """Casts only if needed: outside jit, even a no-op cast costs at least as much as a small op."""
     if isinstance(value, jax.Array) and value.dtype == dtype:
         return value
     return jnp.asarray(value.astype(dtype))
@@ -178,7 +178,7 @@ def shape(
     expected: tuple[int, ...],
     hint: str = "",
 ) -> None:
-    """`axes` spells out the rule, as in "[H, 4*H]"."""
+    """Checks that `value` has the expected shape. `axes` names it in the error, as "[H, 4*H]"."""
     if value.shape != expected:
         message = f"{op}: {name} must be {axes} = {expected}, got {value.shape}."
         raise ValueError(f"{message}\n{hint}" if hint else message)

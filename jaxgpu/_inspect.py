@@ -20,7 +20,7 @@ from jaxgpu.ffi.primitive import Call
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
 
-Path: TypeAlias = tuple[core.JaxprEqn, ...]  # An equation, after those that hold it.
+Path: TypeAlias = tuple[core.JaxprEqn, ...]  # Nested equations, the outermost first.
 
 
 def workspace_bytes(fn: Callable[..., Any], *args: Any) -> int:
@@ -123,7 +123,7 @@ def _is_plumbing(equation: core.JaxprEqn) -> bool:
     try:
         run = functools.partial(site.primitive.impl, **site.params)
         jaxpr = jax.make_jaxpr(run)(*(v.aval for v in equation.invars)).jaxpr
-    except Exception:  # It need not have a rule for eager calls, let alone one that can be traced.
+    except Exception:  # The primitive may have no eager rule, or one that cannot be traced.
         return False
     rewriter = equation.params["rewriter"]
     return all(not rewriter.replace(e) and kinds.shows_its_work(e) for *_, e in _walk(jaxpr))
@@ -131,7 +131,7 @@ def _is_plumbing(equation: core.JaxprEqn) -> bool:
 
 def _operands(equation: core.JaxprEqn) -> str:
     avals: list[Any] = [v.aval for v in equation.invars]
-    if call := Call.of(equation):  # What follows the first few is states, masks and residuals.
+    if call := Call.of(equation):  # Later operands are states, masks and residuals.
         return ", ".join(f"{name} {_type(a)}" for name, a in [*call.operands.items()][:3])
     return ", ".join(_type(aval) for aval in avals if hasattr(aval, "shape"))
 
@@ -153,7 +153,7 @@ def _target(jaxpr: Any, card: _cards.Card | None, gpu: Any) -> deferred.Target:
 
 
 def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """The arguments reach `fn` as they would under `with_precision`, but every array is traced."""
+    """The jaxpr of `fn`. Arguments reach it as in `with_precision`, but every array is traced."""
 
     def trace(*args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
@@ -183,7 +183,7 @@ def _is_traced(leaf: Any) -> bool:
 def _walk(
     jaxpr: core.Jaxpr, outer: Path = (), target: deferred.Target | None = None
 ) -> Iterator[Path]:
-    """With a target, it enters what each deferred loop becomes there."""
+    """The path to every equation. Given a target, it also enters what deferred loops lower to."""
     for equation in jaxpr.eqns:
         yield (path := (*outer, equation))
         for inner in _bodies(equation):
@@ -194,13 +194,13 @@ def _walk(
 
 
 def _is_the_loop(equation: core.JaxprEqn, depth: int) -> bool:
-    """The deferred equation already stands for it."""
+    """Whether this is a deferred loop's lowered form, which would list the same loop twice."""
     call = Call.of(equation)
     return call.op.family == "scan" if call else depth == 1 and equation.primitive.name == "scan"
 
 
 def _bodies(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    """The jaxprs that it runs. A linear solve holds three more, for its derivatives."""
+    """The jaxprs that an equation runs. A linear solve's other three only serve its derivatives."""
     is_a_solve = equation.primitive is core.primitives.linear_solve_p
     params = {"solve": equation.params["jaxprs"].solve} if is_a_solve else equation.params
     return core.jaxprs_in_params(params)

@@ -68,7 +68,7 @@ def whole_along(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 
 def batch_labels(count: int) -> str:
-    """Labels for `by_shards` that are no lower-case letters."""
+    """Labels of batch axes for `by_shards`, which cannot clash with lower-case letters."""
     return "".join(chr(0x100 + axis) for axis in range(count))
 
 
@@ -103,9 +103,11 @@ def by_shards(fn: Callable[[Cuts, Any], T], operands: Any, labels: Any, result_l
     result: T
     with jax.sharding.use_abstract_mesh(mesh):
         leaves = list(map(_on_the_mesh, leaves))
-        if mesh.manual_axes:  # There JAX can differentiate neither of the other two.
+        # Inside a shard_map, JAX can differentiate neither `auto_axes` nor a nested `shard_map`,
+        # which the branches below use. So replicate the operands.
+        if mesh.manual_axes:
             result = reshard(run({}, reshard(leaves, PartitionSpec())), result_specs)
-        # vmap may yet cut another axis, which shard_map forbids. It also crashes on empty arrays.
+        # shard_map forbids vmap to cut a further mesh axis later, and it crashes on empty arrays.
         elif uncut or mesh.auto_axes or any(0 in x.shape for x in leaves):
             options = {"axes": mesh.explicit_axes, "out_sharding": result_specs}
             result = jax.sharding.auto_axes(partial(run, {}), **options)(reshard(leaves, specs))
@@ -142,12 +144,15 @@ def _mesh_of(arrays: Sequence[Any]) -> Any:
 
 
 def _on_the_mesh(x: jax.Array) -> jax.Array:
-    """A constant has no mesh. If `reshard` gives it one, `vmap` of its gradient fails."""
+    """Puts a constant on the current mesh. If `reshard` did that, `vmap` of its gradient fails."""
     return x[None][0] if jax.typeof(x).sharding.mesh.empty else x
 
 
 def _cuts(labels: list[str], arrays: list[jax.Array], first: str) -> Cuts:
-    """A mesh axis goes to one label alone: the earliest in `first`, and then in the arrays."""
+    """The mesh axes that cut each label.
+
+    A mesh axis goes to one label alone: the earliest in `first`, or else in the arrays.
+    """
     wishes = zip("".join(labels), (entry for x in arrays for entry in spec_of(x)), strict=True)
     cuts: Cuts = {}
     for label, entry in sorted(wishes, key=lambda wish: (first + wish[0]).index(wish[0])):
@@ -158,7 +163,7 @@ def _cuts(labels: list[str], arrays: list[jax.Array], first: str) -> Cuts:
 
 
 def laid_out(array: jax.Array, spec: Sequence[Any]) -> jax.Array:
-    """`array`, sharded so over the explicit axes."""
+    """`array`, sharded over the explicit mesh axes as `spec` says."""
     if spec_of(array) == tuple(spec):
         return array
     mesh = jax.typeof(array).sharding.mesh

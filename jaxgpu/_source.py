@@ -17,7 +17,7 @@ _FRAMEWORKS = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("flax", "equ
 
 
 def line_of(equations: Sequence[core.JaxprEqn]) -> str:
-    """For the last of `equations`, each of which holds the next.
+    """The "file:line" of the last of `equations`, each of which holds the next.
 
     The line is the innermost in code that is not installed. Failing that it is in a library other
     than a framework, and failing that it is the line that asked.
@@ -37,13 +37,16 @@ def line_of(equations: Sequence[core.JaxprEqn]) -> str:
 
 
 def _frames(equation: core.JaxprEqn) -> Iterator[Any]:
-    """From the innermost."""
+    """The frames of an equation's traceback, the innermost first."""
     stack = equation.source_info.traceback
     return iter(stack.frames if stack else ())
 
 
 def _own_frames(equation: core.JaxprEqn) -> Iterator[Any]:
-    """JAX reuses a jaxpr, so the frames outside its trace may be those of another caller."""
+    """The frames within the equation's own trace.
+
+    JAX reuses a jaxpr, so the frames outside its trace may be those of another caller.
+    """
     return itertools.takewhile(lambda frame: not _starts_a_trace(frame), _frames(equation))
 
 

@@ -1,4 +1,4 @@
-"""Refuses a JAX that is too old, before an import of something that it lacks says so obscurely."""
+"""Refuses a JAX that is too old, before importing something that it lacks fails obscurely."""
 
 import re
 

@@ -26,7 +26,8 @@ class _Recurrent(eqx.Module):
 
     # Checkpoints hold the leaves in this order, so it never changes.
     weights: Layers
-    dropout: eqx.nn.Dropout | None  # With None, all are arrays, as plain jax.grad needs.
+    # None without dropout, so that every leaf is an array, as plain jax.grad needs.
+    dropout: eqx.nn.Dropout | None
     time_major: bool = eqx.field(static=True)
     compute_dtype: DTypeLike | None = eqx.field(static=True)
     precision: PrecisionLike = eqx.field(static=True)
@@ -146,7 +147,7 @@ class _Recurrent(eqx.Module):
 
 @jax.jit
 def _dropped(y: jax.Array, rate: Any, key: jax.Array) -> jax.Array:
-    """At a rate of 1, Equinox's dropout would divide by zero, and its gradient would be NaN."""
+    """Equinox's dropout, made safe at a rate of 1, where it divides by 0 and has a NaN gradient."""
     keeps_some = rate < 1
     safe_rate: Any = jnp.where(keeps_some, rate, 0)
     return jnp.where(keeps_some, eqx.nn.Dropout(safe_rate)(y, key=key), 0)
@@ -189,7 +190,7 @@ class GRU(_Recurrent):
 
     cell: ClassVar[str] = "gru"
 
-    # Without this, Equinox would write one.
+    # Without this, Equinox would generate an __init__ in place of the inherited one.
     def __init__(self, input_size: int, hidden_size: int, **options: Any) -> None:
         super().__init__(input_size, hidden_size, **options)
 

@@ -247,10 +247,11 @@ def _with_updates(rewriter: Rewriter, fn: Callable[..., R]) -> Callable[..., R]:
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> R:
         tag = object()
-        try:  # NNX would find this out only after it had emptied the modules.
+        # Check first that the modules can be updated: NNX would fail only after emptying them.
+        try:
             given = nnx.List(filter(is_node, jax.tree.leaves((fn, args, kwargs), is_node)))
             nnx.update(given, nnx.state(given))
-        except TraceContextError:  # They belong to an outer trace, so they can only be read.
+        except TraceContextError:  # The modules belong to an outer trace, so they are read-only.
             read_only: R = rewriter.wrap(fn)(*args, **kwargs)
             return read_only
 

@@ -94,7 +94,7 @@ def _operands(options: argparse.Namespace) -> tuple[str, str, Iterator[tuple[Mat
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Before the study, so that none of it is wasted, and so that no input is overwritten."""
+    """Checks the output paths up front, so that no study is wasted and no input overwritten."""
     taken = [path.resolve() for path in options.operands or ()]
     for path in filter(None, (options.csv, options.plot)):
         if path.is_dir() or not path.parent.is_dir():

@@ -52,7 +52,7 @@ DISTRIBUTIONS: dict[str, tuple[_Draw, _Draw]] = {
 def draw(
     distribution: str, m: int, n: int, k: int, seed: int = 0, dtype: str = "float32"
 ) -> tuple[Matrix, Matrix]:
-    """A complex value's two parts are drawn independently."""
+    """Random [M, K] and [K, N] operands. A complex value's two parts are drawn independently."""
     rng = np.random.default_rng(seed)
     draw_a, draw_b = DISTRIBUTIONS[distribution]
     a, b = draw_a(rng, (m, k)), draw_b(rng, (k, n))
@@ -63,7 +63,7 @@ def draw(
 
 
 def load(a_path: Path, b_path: Path) -> tuple[Matrix, Matrix]:
-    """If either is complex, both are taken as complex64."""
+    """Reads two .npy matrices. If either is complex, both are taken as complex64."""
     a, b = _load(a_path), _load(b_path)
     if a.shape[1] != b.shape[0]:
         raise InputError(

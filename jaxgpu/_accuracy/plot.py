@@ -1,4 +1,4 @@
-"""Draws the study. This alone needs matplotlib."""
+"""Plots the study's results. Only this module needs matplotlib."""
 
 from collections.abc import Sequence
 from pathlib import Path

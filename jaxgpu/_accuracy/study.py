@@ -30,7 +30,7 @@ def oracle_dtype(dtype: DTypeLike) -> str:
 
 
 def relative_error(actual: ArrayLike, exact: np.ndarray) -> float:
-    """In the Frobenius norm."""
+    """The error of `actual` relative to `exact`, in the Frobenius norm."""
     error = float(np.linalg.norm(np.asarray(actual, oracle_dtype(exact.dtype)) - exact))
     size = float(np.linalg.norm(exact))
     return error / size if size else math.inf if error else 0.0

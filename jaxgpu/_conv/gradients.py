@@ -21,16 +21,19 @@ from jaxgpu.ffi.sizes import ceil_div
 Sweeps: TypeAlias = tuple[Sweep, Sweep]
 Convolve: TypeAlias = Callable[[jax.Array, jax.Array, Sweeps], jax.Array]
 
-# When the gradient of x is a product and a sum of planes.
+# Limits for computing the gradient of x as one product and a sum of planes (`_by_a_product`).
 _FEW_CHANNELS = 16
 _MOST_GROWTH = 3  # How many times as many values as d_y that product may have.
-_MOST_SHIFTS = 100  # Each is a few operations for XLA to compile.
+_MOST_SHIFTS = 100  # Each shifted plane is a few more operations for XLA to compile.
 
 
 def of_filter(
     convolve: Convolve, x: jax.Array, d_y: jax.Array, sweeps: Sweeps, taps: tuple[int, ...]
 ) -> jax.Array:
-    """Batch and channels change places, and so do stride and dilation. d_y is the filter."""
+    """The gradient of w, as a convolution of x with d_y as its filter.
+
+    The batch and the channels change places, and so do stride and dilation.
+    """
     d_w = convolve(jnp.swapaxes(x, 1, 4), jnp.moveaxis(d_y, 1, 3), spec.exchanged(sweeps, taps))
     return jnp.moveaxis(d_w, 1, 3)
 
@@ -43,7 +46,7 @@ def of_input(
     sweeps: Sweeps,
     pixels: tuple[int, ...],
 ) -> jax.Array | None:
-    """None if no pixel is ever read. It may be float32 though the operands are 16-bit.
+    """The gradient of x, or None if no pixel is read. It may be float32 for 16-bit operands.
 
     With a stride, a pixel meets only some of the taps. Each such phase is convolved with just its
     own, which spares the zeros that would otherwise be put between the values of d_y.
@@ -87,7 +90,7 @@ class _Phases(NamedTuple):
         return jnp.flip(lax.slice_in_dim(w, 0, self.count, axis=axis + 1), axis)
 
     def place(self, d_x: jax.Array, axis: int) -> jax.Array:
-        """Replaces the axes [outputs, count] with one of pixels. Other phases' are zero."""
+        """Replaces the axes [outputs, count] with one of pixels, zero at other phases' pixels."""
         spaced = lax.collapse(_window(d_x, axis + 1, 0, self.stride), axis, axis + 2)
         return _window(spaced, axis, self.start, self.pixels)
 
@@ -98,7 +101,10 @@ def _phases(sweep: Sweep, taps: int, pixels: int) -> list[_Phases]:
     period, step = stride // common, dilation // common
 
     def kind(phase: int) -> tuple[int, int]:
-        """Its taps. Phases are neighbours, and can share a convolution, only with no dilation."""
+        """A key that is equal for phases that can share a convolution.
+
+        They must have equally many taps and be neighbours, which they are only with no dilation.
+        """
         return ceil_div(taps - phase, period), 0 if dilation == 1 else phase
 
     found = []
@@ -136,7 +142,8 @@ def _by_a_product(
 ) -> jax.Array | None:
     """One product gives a plane of terms for each tap and channel, and XLA shifts and adds them."""
     own = dataclasses.replace(config, transpose_b=True, float32_result=w.dtype.itemsize == 2)
-    own = gemm_spec.side_by_side(own, math.prod(d_y.shape[2:4]))  # An image keeps its bits.
+    # An image's result then has the same bits whatever the size of the batch.
+    own = gemm_spec.side_by_side(own, math.prod(d_y.shape[2:4]))
     terms = product({"a": lax.collapse(w, 1, 4), "b": lax.collapse(d_y, 1, 4)}, ["c"], own)["c"]
     terms = terms.reshape(d_y.shape[0], *w.shape[1:4], *d_y.shape[1:4])
 
@@ -151,7 +158,7 @@ def _by_a_product(
         return None
     d_x: jax.Array = functools.reduce(operator.add, parts)
 
-    # The barrier keeps XLA from moving the transposition up to the terms, which are far more.
+    # The barrier keeps XLA from moving the transposition up to `terms`, a far larger array.
     d_x = lax.optimization_barrier(lax.collapse(lax.collapse(d_x, 4), 1, 4)).reshape(d_x.shape)
     d_x = lax.collapse(lax.collapse(d_x.transpose(0, 4, 5, 1, 6, 2, 3), 4, 6), 2, 4)
     return d_x[:, :, : pixels[0], : pixels[1]]

@@ -24,9 +24,10 @@ from jaxgpu.ffi.conv import MAX_REACH, Convolution, FilterGradient, Sweep
 from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand
 from jaxgpu.ffi.primitive import Avals
 
-# Of a filter's gradient. With so few, FMA is done sooner than the cotangent is cut into pieces.
+# In the accurate modes, FMA computes a filter's gradient of at most this many rows (KH * KW * C).
+# That takes less time than cutting the cotangent into pieces for the tensor cores.
 _MOST_ROWS_BY_FMA = 100
-_MULTIPROCESSORS = 132  # Splits size the workspace, so they cannot ask the GPU.
+_MULTIPROCESSORS = 132  # Fixed, as the splits size the workspace and so cannot depend on the GPU.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Config:
     precision: str
     implementation: Implementation
     sweeps: tuple[Sweep, Sweep]
-    float32_result: bool = False  # For 16-bit operands.
+    float32_result: bool = False  # Whether 16-bit operands give a float32 result.
     # Whether the sum may be cut into parts to fill the GPU, so that its bits depend on the shapes.
     may_split: bool = False
 
@@ -57,7 +58,7 @@ def convolution(operands: Avals, config: Config) -> Convolution:
 
 
 def call(operands: Avals, config: Config) -> Convolution:
-    """What runs. A filter's gradient is taken from the layer's own arrays, where a kernel can."""
+    """The custom call to run. Where a kernel can, a filter's gradient reads x and d_y in place."""
     plain, (x, w) = convolution(operands, config), (operands[name].shape for name in "xw")
     if not config.may_split or any(map(jax.export.is_symbolic_dim, x + w)) or 0 in x + w:
         return plain
@@ -83,13 +84,13 @@ def run(operands: Arrays, config: Config) -> Arrays:
     own = call(operands, config)
     if not isinstance(own, FilterGradient):
         return own.run(operands)
-    # These undo the transpositions that made a convolution of it, so XLA is left with none.
+    # Undo the transpositions of `gradients.of_filter`, so that XLA is left with none to run.
     lying = {"x": jnp.swapaxes(operands["x"], 1, 4), "w": jnp.moveaxis(operands["w"], 3, 1)}
     return {"y": jnp.moveaxis(own.run(operands | lying)["y"], 3, 1)}
 
 
 def _splits(*sizes: int) -> int:
-    """So many that the waves of tiles are full, if that saves more than their partial sums cost."""
+    """How many parts to cut K into: enough to fill the waves of tiles, if worth the extra sums."""
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return 1
     groups, m, n, k = sizes
@@ -107,7 +108,7 @@ def shapes(operands: Avals, config: Config) -> Shapes:
 
 
 def check_sizes(operands: Avals, config: Config) -> None:
-    """What the kernels need beyond what the reference does."""
+    """Checks the limits on sizes that the kernels have and the reference does not."""
     x, w = operands["x"].shape[1:], operands["w"].shape[1:]
     got = f"got images of shape {x} and a filter of shape {w}, as the kernels read them."
     if config.may_split:
@@ -136,7 +137,7 @@ def check_sizes(operands: Avals, config: Config) -> None:
 
 
 def exchanged(sweeps: tuple[Sweep, Sweep], taps: tuple[int, ...]) -> tuple[Sweep, Sweep]:
-    """Those of the filter's gradient, whose outputs are the taps. Stride and dilation swap."""
+    """The sweeps of the filter's gradient, whose outputs are the taps. Stride and dilation swap."""
     down, across = (
         Sweep(outputs=n, stride=s.dilation, dilation=s.stride, before=s.before)
         for s, n in zip(sweeps, taps, strict=True)

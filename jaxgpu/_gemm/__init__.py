@@ -1,1 +1,1 @@
-"""Matrix products. A call passes through api and broadcast to op, then cuda or reference."""
+"""Matrix products. A call passes through api and broadcast to op, then ffi.gemm or reference."""

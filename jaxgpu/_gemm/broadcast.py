@@ -70,7 +70,7 @@ def _run(config: spec.Config, operands: Arrays) -> jax.Array:
     canonical = {}
     if "ready" in operands:
         ready = per_matrix(operands["ready"], b.shape[:-2])
-        if columns:  # Which no longer lie as they were prepared.
+        if columns:  # b is regrouped below, so the flags would not line up. Apply them here.
             b = b * jnp.where(ready, 1, jnp.nan).astype(b.dtype).reshape(*b.shape[:-2], 1, 1)
         else:
             canonical["ready"] = ready

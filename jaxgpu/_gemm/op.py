@@ -48,7 +48,7 @@ def _batch_product(
 def mapped_into_batch(
     op: Op, factors: Names, operands: Arrays, mapped: Axes, results: Names, config: Any
 ) -> tuple[Arrays, Axes]:
-    """Folds the mapped axis into the first. A factor that is one matrix for all stays so."""
+    """Folds the mapped axis into the batch axis. A factor shared by all stays a single matrix."""
     size, leading = mapped_first(operands, mapped)
     left, right = factors
     batch = leading[right if leading[left].shape[1] == 1 else left].shape[1]
@@ -83,7 +83,7 @@ def _factors(name: str, config: spec.Config) -> Factors:
 
 
 def for_a_shard(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays, spec.Config]:
-    if "n" in cut:  # Its sums keep the order that the whole has.
+    if "n" in cut:  # A shard of the columns adds in the same order as the whole product.
         config = spec.side_by_side(config, cut["n"])
     if "k" in cut:
         config = dataclasses.replace(config, float32_result=operands["a"].dtype.itemsize == 2)
@@ -150,7 +150,7 @@ def bilinear_jvp(
     results: Names,
     config: Any,
 ) -> tuple[list[Any], list[Any]]:
-    """For a product of two factors, of which the second may come prepared."""
+    """The JVP rule of an op that is linear in each of two factors. The second may be prepared."""
     given, moving = named(operands, primals), nonzero(operands, tangents)
     left, right = factors
     (output,) = op(given, results, config).values()
@@ -210,7 +210,7 @@ def _product_transpose(
 
 
 def _size(matrices: Any) -> int:
-    """Of one of them. A symbolic size counts as small."""
+    """The number of values in one matrix of a batch. A symbolic size counts as 1."""
     return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in matrices.shape[1:])
 
 

@@ -175,7 +175,10 @@ class _Form(NamedTuple):
 
 
 def _forms(op_name: str, w: jax.Array, mode: str) -> dict[str, _Form]:
-    """By the leaf that holds each. A 4-D weight may meet either op, and they sum it differently."""
+    """The packed forms of `w`, by the name of the leaf of `Prepared` that holds each.
+
+    A 4-D weight may go to `matmul` or to `conv2d`, and they sum over different axes.
+    """
 
     def form(batch: tuple[int, ...], depth: int, lines: int) -> _Form:
         return _Form(batch, Operand(mode, dtype, math.prod(batch), lines, depth, k_major=False))
@@ -193,7 +196,7 @@ def _forms(op_name: str, w: jax.Array, mode: str) -> dict[str, _Form]:
 
 
 def _packed_leaves(prepared: Prepared) -> list[str]:
-    """`vmap` may have made it 4-D from weights that were not."""
+    """The packed leaves present. A `w` that is 4-D only through `vmap` has no `packed_filter`."""
     return ["packed"] if prepared.packed_filter is None else ["packed", "packed_filter"]
 
 
@@ -217,7 +220,7 @@ def _pack(w: jax.Array, config: spec.Config) -> Arrays:
 
 @functools.partial(jax.jit, static_argnames="config")
 def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
-    """Each leaf has a call of its own, so that XLA drops those that a program never reads."""
+    """Fills a cache, with one call a leaf so that XLA drops the leaves that are never read."""
     forms = _forms(config.op, w, config.precision)
 
     def run(leaf: str, _: _sharding.Cuts, arrays: tuple[jax.Array, ...]) -> jax.Array:
@@ -233,7 +236,8 @@ def _fill(w: jax.Array, cache: Prepared, config: spec.Config) -> Arrays:
     leaves = {"ready": jnp.ones_like(cache.ready)}
     for leaf in "w", *_packed_leaves(cache):
         old = getattr(cache, leaf)
-        # A filter spans matrices that may have flags of their own, and keep their old values.
+        # A filter spans several matrices, and those whose own flag is ready keep their old values.
+        # So it is packed from the updated leaf w.
         source = leaves["w"] if leaf == "packed_filter" else w
         arrays = _real(source), cache.ready, _real(old)
         new = _sharding.by_shards(functools.partial(run, leaf), arrays, "", "")

@@ -31,7 +31,10 @@ def rounded(x: jax.Array, precision: str) -> jax.Array:
 
 
 def prepare(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
-    """The reference needs only w. Zeros lack the kernels' seal, so no GPU will believe them."""
+    """Fills `prepared` with zeros, since the reference product reads only w.
+
+    The zeros lack the seal that the packing kernel writes, so no GPU takes them for a packed w.
+    """
     w = operands["w"]
     shape = spec.prepared_shapes(operands, config)["prepared"].shape
     fresh = {"prepared": jnp.zeros_like(w, jnp.uint8, shape), "kept": w}

@@ -30,7 +30,7 @@ class Config:
     implementation: Implementation
     transpose_a: bool = False
     transpose_b: bool = False
-    float32_result: bool = False  # For 16-bit operands.
+    float32_result: bool = False  # Whether 16-bit operands give a float32 result.
     stages: int | None = None
     # If b is several matrices side by side, the N of one. It decides the order of the sums.
     split_columns: int | None = None
@@ -50,7 +50,7 @@ def product(operands: Avals, config: Config) -> Product:
 
 
 def side_by_side(config: Config, n: int) -> Config:
-    """For a b that is made of several matrices, each of n columns."""
+    """The config for a b made of several matrices of n columns. An earlier such n is kept."""
     is_first = config.split_columns is None
     return dataclasses.replace(config, split_columns=n) if is_first else config
 
@@ -61,7 +61,7 @@ def fills_no_tile(n: int) -> bool:
 
 
 def check_sizes(op: str, operand: Operand, *, is_a: bool = False) -> None:
-    """What the kernels need beyond what the reference does."""
+    """Checks the limits on sizes that the kernels have and the reference does not."""
     if any(
         map(jax.export.is_symbolic_dim, [operand.depth] if is_a else [operand.depth, operand.lines])
     ):

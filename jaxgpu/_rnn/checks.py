@@ -23,7 +23,8 @@ class Arguments(NamedTuple):
     reset_state: tuple[jax.Array, ...] | None
     lengths: jax.Array | None
     resets: jax.Array | None
-    dropout: jax.Array | None = None  # Above an op's first layer, a factor for each value of x.
+    # A factor for each value of the layer's input. An op's first layer has none.
+    dropout: jax.Array | None = None
 
 
 def batch_and_steps(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], int]:
@@ -68,7 +69,7 @@ def sequence(
 def next_layer(
     config: Config, first: Arguments, x: Any, weights: Any, state: Any, reset_state: Any, index: int
 ) -> Arguments:
-    """A layer of the stack that `first` begins. `x` is only its input's shape."""
+    """Checks layer `index` of the stack that begins with `first`. Only `x`'s shape is used."""
     directions = _directions(config, x, weights, index) if index else first.weights
     own, wanted = (f"{len(d)} of {_size_of(d[0])}" for d in (directions, first.weights))
     if own != wanted:
@@ -116,7 +117,7 @@ def step_flags(op: str, x: jax.Array, reset: Any, reset_state: Any) -> jax.Array
 
 
 def inputs(op: str, x: Any) -> jax.Array:
-    """`x`, unless it is another argument in its place, as other libraries' orders lead to."""
+    """Checks `x`. Weights or a state in its place, as other libraries order them, get a hint."""
     if isinstance(x, tuple | list) and x:
         if isinstance(x, RNNWeights | Layers) or isinstance(x[0], RNNWeights):
             raise TypeError(f"{op}: x must be an array, got weights. Pass x before the weights.")

@@ -45,7 +45,7 @@ def projection(rnn: Recurrence, operands: Arrays, by_xla: bool) -> Arrays:
 
 
 def forward_inputs(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
-    """All but the projection."""
+    """The forward kernel's operands, except for the input projection and `first_h`."""
     inputs = {"w_hh": _w_hh(rnn, operands)} | _present(operands, *spec.MASKS)
     states = _present(operands, *_states("initial_", "reset_"))
     for name, value in (_biases(rnn, operands, config) | states).items():
@@ -87,7 +87,7 @@ def gradients(
     config: spec.Config,
     by_xla: bool,
 ) -> Arrays:
-    """From the `outputs` of the backward kernel."""
+    """The gradients named in `results`, from the `outputs` of the backward kernel."""
     d_projection = outputs.pop("d_projection")
     d_recurrent = outputs.pop("d_recurrent", d_projection)
     x, w_ih = _zero_padding(operands, config), _w_ih(rnn, operands)
@@ -113,7 +113,10 @@ def workspace_bytes(rnn: Recurrence, operands: Avals, *, backward: bool) -> int:
 
 
 def _biases(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
-    """A single step is bound by its launches, so there the kernel joins the two itself."""
+    """The biases joined into one, or apart for a single step, whose kernel can add them itself.
+
+    That saves a launch, and launches are what limit the speed of a single step.
+    """
     apart = _present(operands, "b_ih", "b_hh")
     dtypes = {bias.dtype for bias in apart.values()}
     if not apart or (rnn.steps == 1 and dtypes in ({rnn.dtype}, {jnp.dtype(jnp.float32)})):
@@ -122,7 +125,10 @@ def _biases(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
 
 
 def _first_h(rnn: Recurrence, operands: Arrays) -> Arrays:
-    """What a single step multiplies. Otherwise the kernel's blocks would make it, and then meet."""
+    """For a single step, the h that it multiplies by `w_hh`, after any reset.
+
+    Without this operand the kernel's blocks would compute it, and then wait for each other.
+    """
     if rnn.steps != 1 or rnn.reverse or rnn.directions != 1 or "initial_h" not in operands:
         return {}
     h = operands["initial_h"]

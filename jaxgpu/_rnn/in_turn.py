@@ -1,4 +1,4 @@
-"""Takes a pass through the layers of an op that holds several, a few at a time. See `spec.py`."""
+"""Runs a pass over an op's stack of layers, a few layers at a time. `spec.py` has the names."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from jaxgpu.ffi.rnn import layer_of, named_for, of_layer
 
 
 def renumbered(values: Avals, first: int, depth: int) -> dict[str, Any]:
-    """Those of so many layers, as an op of their own would name them. All layers have the masks."""
+    """The values of `depth` layers from `first` on, renamed as if `first` were layer 0.
+
+    The masks, which all layers share, are included.
+    """
     found = {name: values[name] for name in spec.MASKS if name in values}
     for layer in range(depth):
         found |= named_for(of_layer(values, first + layer), layer)
@@ -21,7 +24,7 @@ def renumbered(values: Avals, first: int, depth: int) -> dict[str, Any]:
 
 
 def own(operands: Arrays, first: int, depth: int = 1) -> Arrays:
-    """The operands of such an op. Its input is the residual `below`."""
+    """The operands of an op of `depth` layers from `first` on. Above layer 0, x is from `below`."""
     found = renumbered(operands, first, depth)
     if first:
         found["x"] = _as_input(of_layer(operands, first)["below"], operands, first)
@@ -71,7 +74,7 @@ def backward(
 
 
 def _as_input(y: jax.Array, operands: Arrays, layer: int) -> jax.Array:
-    """What a layer gets of the `y` below it. This is linear, and its own transpose."""
+    """The `y` below a layer, after its dropout. This map is linear, and its own transpose."""
     y = y.reshape(*y.shape[:3], y.shape[-1])
     if (factors := of_layer(operands, layer).get("dropout")) is None:
         return y

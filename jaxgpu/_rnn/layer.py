@@ -25,7 +25,7 @@ def recurrent_layer(arguments: Arguments, config: spec.Config) -> Outputs:
 
 
 def most_layers(first: Arguments, config: spec.Config) -> int:
-    """How many of the stack that it begins `recurrent_layers` may be given at once."""
+    """How many layers `recurrent_layers` may take at once, of the stack that starts at `first`."""
     (weights, *others), (batch, steps) = first.weights, batch_and_steps(first.x.shape, config)
     if others or weights.w_hr is not None or config.implementation == "jax":
         return 1
@@ -37,7 +37,7 @@ def most_layers(first: Arguments, config: spec.Config) -> int:
 def recurrent_layers(
     layers: tuple[Arguments, ...], config: spec.Config
 ) -> tuple[jax.Array, list[State]]:
-    """The top layer's y, and each one's final state. Only the first has an `x`."""
+    """The top layer's y, and each layer's final state. Only the first layer has an `x`."""
     x, weights = layers[0][:2]
     batch = _sharding.batch_labels(x.ndim - 2)
     tokens = "." + batch if config.time_major else batch + "."
@@ -54,7 +54,7 @@ def recurrent_layers(
 
 @functools.partial(jax.jit, static_argnames="config")
 def recurrent_step(arguments: Arguments, config: spec.Config) -> Outputs:
-    """A time-major sequence of one."""
+    """Runs one step, as a time-major sequence of length one."""
     x, resets = jax.tree.map(lambda a: a[None], (arguments.x, arguments.resets))
     y, state = recurrent_layer(arguments._replace(x=x, resets=resets), config)
     return y[0], state

@@ -47,7 +47,7 @@ def _factors(name: str, config: spec.Config) -> Factors:
 
 
 def _adapt(operands: Arrays, config: spec.Config, cut: Factors) -> tuple[Arrays, spec.Config]:
-    """As float32 masters, the weights get gradients that can be summed before they are narrowed."""
+    """If rows are sharded, widens the backward op's weights so their gradients sum in float32."""
     if "rows" not in cut or not any(name != primal(name) for name in operands):
         return operands, config
     masters = {name: operands[name].astype(jnp.float32) for name in spec.weight_names(operands)}

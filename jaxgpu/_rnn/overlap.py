@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 # Overlapped layers hold all their projections at once, where layers in turn hold one.
 MOST_EXTRA_BYTES = 256 * 2**20
 _LEAST_STEPS = 8
-# In units times rows, and in weights. No GPU holds three stages that are larger.
+# Limits on a layer's rows * units, and on its w_hh. No GPU holds three larger stages.
 _MOST_CELLS, _MOST_WEIGHTS = 2**16, 2**22
 
-# In cycles. A stage starts so long after the one before it has taken a step.
+# In cycles: the delay from one stage's step to the next stage's, and the cost of a launch.
 _RELAY, _LAUNCH = 2500, 4000
 _MEMORY_RATE = 12  # Bytes a cycle, for each multiprocessor.
 _PRODUCT_FACTOR = 1.2  # The rate of XLA's large products, over that of mma.sync.
@@ -60,7 +60,7 @@ def best_depth(operands: Avals, config: spec.Config, device: Device, *, backward
 
 
 def _cycles(whole: Recurrence, depth: int, device: Device, backward: bool) -> float:
-    """For so many layers in one launch, and one product of XLA's."""
+    """The estimated cycles of `depth` layers in one launch, plus one product on XLA."""
     rnn = dataclasses.replace(whole, depth=depth)
     plans = rnn.plans(device, backward=backward)
     plan, step = min(plans, key=lambda priced: priced[1])
@@ -115,7 +115,7 @@ def backward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
 
 
 def _feed(rnn: Recurrence, own: Arrays) -> Arrays:
-    """An upper layer's `w_ih` has the shape of a `w_hh`."""
+    """The operands of the feed into an upper layer, whose `w_ih` is laid out like a `w_hh`."""
     feed = {"w_ih": cuda.padded(rnn, own["w_ih"].swapaxes(1, 2).astype(rnn.dtype), 2, -1)}
     if "dropout" in own:
         feed["dropout"] = cuda.padded(rnn, own["dropout"], -1)

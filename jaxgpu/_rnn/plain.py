@@ -56,7 +56,7 @@ def _products(operands: Arrays, config: spec.Config) -> reference.Products:
 def _direction(
     operands: Arrays, own: Arrays, r: int, results: Names, config: spec.Config
 ) -> Arrays:
-    """Its gradients, with sequences as [T, N, B, ...] and the gates in one axis."""
+    """Direction `r`'s gradients, with sequences as [T, N, B, ...] and the gates in one axis."""
     products, parts = _products(operands, config), config.state_parts
     slots, before = reference.recalled(operands, own, r, config)
     reverse, resets = reference.order_of(own, r, config)

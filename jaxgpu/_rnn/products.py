@@ -68,7 +68,8 @@ def _multiply(
     c = product.run({"a": a.reshape(product.a.shape), "b": b.reshape(product.b.shape)})["c"]
     if name != "d_w_hh":
         return c.reshape(shape)
-    # Every direction has met every other, which costs less than moving them apart.
+    # The product paired every direction's h with every direction's gradient, which costs less than
+    # separating them first. Keep the matching pairs.
     pairs = c.reshape(*shape[:3], *gates)
     return jnp.stack([pairs[:, r, :, r] for r in range(rnn.directions)], axis=1)
 
@@ -109,13 +110,13 @@ def summed_over_tokens(
         return x.reshape(len(x), -1, size, *x.shape[2:])
 
     parts = jnp.einsum(f"nij{of_a},nij{of_b}->ni{of_result}", in_parts(a), in_parts(b), **options)
-    # Or XLA might join the two sums again.
+    # Without the barrier, XLA might merge this sum back into the product.
     total: jax.Array = lax.optimization_barrier(parts).sum(1)
     return total
 
 
 def _sizes(rnn: Recurrence) -> tuple[int, int, int, int]:
-    """Groups, then for each its tokens, units and gates."""
+    """The number of groups, and one group's numbers of tokens, units and gate columns."""
     units = rnn.directions * rnn.pitch
     return rnn.tokens[0], rnn.steps * rnn.batch, units, rnn.gates * units
 
@@ -124,11 +125,11 @@ def _is_ours(name: str, rnn: Recurrence, features: int) -> bool:
     groups, tokens, units, gates = sizes = _sizes(rnn)
     if any(jax.export.is_symbolic_dim(n) or n > MAX_DIMENSION for n in (*sizes, features)):
         return False
-    if rnn.tf32x3:  # XLA has nothing as accurate on tensor cores, but it has the better FMA kernel.
+    if rnn.tf32x3:  # XLA has nothing as accurate on tensor cores, but its FMA kernel beats ours.
         return name != "projection" or not _product(name, rnn, features).by_fma
     if name == "projection" or not rnn.tensor_cores:
         return False
-    # Ours read 16-bit operands where they lie. XLA may first copy them, to pad them.
+    # Our kernels read 16-bit operands in place. XLA may first copy them, to pad them.
     if rnn.dtype.itemsize == 2 and rnn.pitch <= _MOST_MEMORY_BOUND_PITCH:
         return True
     # XLA may turn to cuBLAS, whose workspace would be most of a small layer's peak memory.

@@ -23,13 +23,14 @@ from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import RESIDUALS, d, recomputed
 from jaxgpu.ffi.primitive import Names
 
-# A cluster holds the weights of so many units, and L2 those of so many.
+# The most units whose weights fit in a cluster, and the most whose weights fit in L2.
 _MOST_UNITS, _MOST_STREAMED_UNITS = 512, 2560
-_AXIS_OF_DIRECTIONS = {"w_ih": 2, "x": None, "lengths": None, "resets": None}  # Otherwise 1.
+# The axis of directions in each operand, or None if it has none. For those not listed it is 1.
+_AXIS_OF_DIRECTIONS = {"w_ih": 2, "x": None, "lengths": None, "resets": None}
 
 
 def is_quicker(operands: Arrays, config: spec.Config) -> bool:
-    """Whether this beats the two chained products that the op itself takes."""
+    """Whether folding `w_hr` into `w_hh` beats the op's own two chained products a step."""
     hidden, outputs = operands["w_hr"].shape[2:]
     steps, rows = operands["x"].shape[1:3][:: 1 if config.time_major else -1]
     if any(map(jax.export.is_symbolic_dim, (*operands["x"].shape, hidden, outputs))):
@@ -94,7 +95,7 @@ def _by_reference_jvp(
         for name, tangent in tangents[0].items()
         if name not in spec.MASKS and not isinstance(tangent, SymbolicZero)
     }
-    # Otherwise JAX would keep what `tangent` makes of the residuals, in their place.
+    # Without `recomputed`, JAX would store values derived from the residuals in place of them.
     d_outputs = recomputed(lambda some: reference.tangent(some, (), config))(given | saved | moving)
     return outputs, {name: d_outputs[d(name)] for name in outputs}
 
@@ -106,14 +107,15 @@ def _one_direction(given: Arrays, config: spec.Config) -> Arrays:
     exact = config.precision if config.precision in _precision.ACCURATE_MODES else "highest"
 
     def times(a: jax.Array, b: jax.Array, precision: str) -> jax.Array:
-        if a.dtype != b.dtype:  # Not the other way, or a master's gradient would be narrowed.
+        if a.dtype != b.dtype:  # Widen both: narrowing a float32 weight would narrow its gradient.
             a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        if any(map(jax.export.is_symbolic_dim, a.shape)):  # Our product needs its gradient's K.
+        # Our matmul needs a known K, and these rows are the K of b's gradient.
+        if any(map(jax.export.is_symbolic_dim, a.shape)):
             return jnp.matmul(a, b, precision="default" if precision == "tf32" else "highest")
         return matmul(a, b, precision=precision, implementation=config.implementation)
 
     plain = {name: v for name, v in given.items() if name not in ("w_hr", "initial_h", "reset_h")}
-    if steps == 1:  # No m is ever multiplied.
+    if steps == 1:  # A single step never feeds an m back, so the folded weights are not needed.
         folded = jnp.zeros_like(w_hh, shape=(hidden, gates * hidden))
     else:
         folded = times(w_hr, w_hh.reshape(outputs, gates * hidden), exact)
@@ -127,7 +129,7 @@ def _one_direction(given: Arrays, config: spec.Config) -> Arrays:
 
     is_exact = x.dtype == jnp.float32 and exact == config.precision
     y = times(ran["y"], w_hr, exact if is_exact else "tf32").astype(x.dtype)
-    if "lengths" in given:  # It is zero there already, but its cotangent may be NaN.
+    if "lengths" in given:  # y is already zero past each length, but its cotangent may be NaN.
         y = jnp.where(jnp.less(*_times_and_lengths(given, config))[..., None, None], y, 0)
     h = times(ran["final_h"], w_hr, exact)
     if "initial_h" in given:
@@ -136,7 +138,7 @@ def _one_direction(given: Arrays, config: spec.Config) -> Arrays:
 
 
 def _lengths(given: Arrays, config: spec.Config) -> jax.Array:
-    """[1, B]"""
+    """The number of valid steps in each row, as [1, B]."""
     _, *tokens, _ = given["x"].shape
     steps, rows = tokens if config.time_major else tokens[::-1]
     full = jnp.full((1, rows), steps, jnp.int32)
@@ -144,7 +146,7 @@ def _lengths(given: Arrays, config: spec.Config) -> jax.Array:
 
 
 def _times_and_lengths(given: Arrays, config: spec.Config) -> tuple[jax.Array, jax.Array]:
-    """Both broadcast to [...]."""
+    """Each token's time and its row's length. Both broadcast to x's shape less its last axis."""
     time_axis = 1 if config.time_major else 2
     time = lax.broadcasted_iota(jnp.int32, given["x"].shape[:3], time_axis)
     return time, jnp.expand_dims(_lengths(given, config), time_axis)

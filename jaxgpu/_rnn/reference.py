@@ -26,9 +26,9 @@ Cell: TypeAlias = Callable[[State, Any], tuple[State, Arrays]]
 
 
 class Products(NamedTuple):
-    """How operands are multiplied. The reference's own are those of `EXACT`."""
+    """The dtype and precision in which operands are multiplied. The reference uses `EXACT`."""
 
-    dtype: Any  # None leaves them as they are.
+    dtype: Any  # What the operands are cast to. None leaves them as they are.
     precision: lax.Precision
 
     def times(self, rows: jax.Array, weights: jax.Array, wide: bool = True) -> jax.Array:
@@ -79,7 +79,7 @@ def tangent(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
     fixed = {name: v for name, v in operands.items() if name == primal(name) and name not in names}
     tangents = {primal(name): v for name, v in operands.items() if name != primal(name)}
     saved = operands
-    if operands["x"].dtype.itemsize < 4:  # Residuals of 16 bits would cost it its accuracy.
+    if operands["x"].dtype.itemsize < 4:  # 16-bit residuals are too coarse, so recompute them.
         saved = forward(fixed | {"x": fixed["x"].astype(jnp.float32)}, names, config)
     given, moving = widened(fixed, fixed, config), widened(tangents, fixed, config)
 
@@ -160,7 +160,7 @@ def order_of(own: Arrays, r: int, config: spec.Config) -> tuple[bool, jax.Array 
 def _loop(
     cell: Cell, inputs: Any, own: Arrays, r: int, config: spec.Config, of_tangents: bool = False
 ) -> Arrays:
-    """Runs one direction under its masks. They only select, so they act on tangents alike."""
+    """Runs one direction under its masks, which only select and so also serve for tangents."""
     reverse, resets = order_of(own, r, config)
     initial = tuple(own[f"initial_{part}"] for part in config.state_parts)
     reset_state = tuple(own[f"reset_{part}"] for part in config.state_parts)
@@ -178,7 +178,8 @@ def _loop(
     body = recomputed(step) if of_tangents else step
     steps = inputs, own.get("active"), resets
     is_empty = jax.tree.leaves(inputs)[0].shape[0] == 0
-    with jax.disable_jit(False) if is_empty else contextlib.nullcontext():  # Or `scan` refuses it.
+    # With jit disabled, `scan` refuses a sequence of no steps.
+    with jax.disable_jit(False) if is_empty else contextlib.nullcontext():
         final, sequences = lax.scan(body, initial, steps, reverse=reverse)
     return sequences | {f"final_{p}": v for p, v in zip(config.state_parts, final, strict=True)}
 

@@ -26,13 +26,13 @@ class Route(NamedTuple):
 
 
 def _route(operands: Avals, config: spec.Config, device: Device | None, backward: bool) -> Route:
-    """With no device it is for an exported program, which must run on any GPU."""
+    """Chooses the route. `device` is None for an exported program, which must run on any GPU."""
     if spec.depth(operands) > 1:
         return _of_a_stack(operands, config, device, backward)
     rnn, in_plain_jax = cuda.recurrence(operands, config), (plain.forward, plain.backward)[backward]
     if "w_hr" in operands and rnn.steps > 1:
         return Route(functools.partial(_fused, in_plain_jax), lambda: "two chained products")
-    # A loop of steps is bound by its launches, and XLA replays its own as a graph.
+    # Launches limit a loop of single steps, and XLA replays its own kernels as a CUDA graph.
     if "w_hr" in operands or (device and rnn.steps == 1 and config.implementation is None):
         return Route(in_plain_jax, lambda: "plain JAX on XLA, because it is a single step")
 
@@ -100,7 +100,7 @@ def _of_a_stack(
 
 
 def _parts(operands: Avals, config: spec.Config, layers: int, depth: int) -> Iterator[Avals]:
-    """The shapes of the ops that a stack falls into."""
+    """The operands' shapes for each op of up to `depth` layers that a stack is cut into."""
     y = spec.result_shapes(operands, config)["y"]
     for first in range(0, layers, depth):
         like = in_turn.renumbered(operands, first, depth)

@@ -35,13 +35,14 @@ from jaxgpu.ffi.rnn import layer_of, named_for, stem_of
 
 _WEIGHTS = ("w_ih", "w_hh", "w_hr", "b_ih", "b_hh")
 MASKS = ("lengths", "resets")
-MOST_CHAINED_ROWS = 32  # With more, a projection's two exchanges cost more than they save.
+# With more rows, the two exchanges of a fused LSTM with a projection cost more than they save.
+MOST_CHAINED_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     op: str  # The public function or layer, for messages.
-    function: str  # The function that it comes down to, which `explain` names.
+    function: str  # The public function that `op` comes down to, which `explain` names.
     cell: str  # "lstm", "gru", "tanh" or "relu"
     time_major: bool
     reverse: bool
@@ -59,7 +60,7 @@ def state_dtype(x: Any) -> np.dtype[Any]:
 
 
 def joined_bias(operands: Arrays, config: Config) -> jax.Array:
-    """[N, R, S, H] in `state_dtype`: b_ih + b_hh, but a GRU's two for n stay apart."""
+    """b_ih + b_hh, as [N, R, S, H] in `state_dtype`. A GRU's two biases for gate n stay apart."""
     b_ih, b_hh = (operands[name].astype(state_dtype(operands["x"])) for name in ("b_ih", "b_hh"))
     if config.cell != "gru":
         return b_ih + b_hh

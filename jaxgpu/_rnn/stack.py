@@ -43,7 +43,7 @@ class Sizes(NamedTuple):
         )
 
     def shapes(self, op: str, dtype: DTypeLike) -> Layers:
-        """With a `ShapeDtypeStruct` for each array."""
+        """The stack's `Layers`, with a `ShapeDtypeStruct` in place of each array."""
         count = _checks.size(op, "num_layers", self.num_layers, least=1)
         ways = 1 + _checks.flag(op, "bidirectional", self.bidirectional)
         shared = self.hidden_size, self.proj_size, self.bias, dtype
@@ -61,7 +61,10 @@ def as_layer(own: list[RNNWeights]) -> Layer:
 
 
 def checked(op: str, weights: Any, cell: str | None = None) -> tuple[Layers, Sizes]:
-    """The weights, known to make one stack and with both biases or none, and their sizes."""
+    """Checks that the weights make one stack, and returns them with their sizes.
+
+    If any bias is given, the missing ones become zeros.
+    """
     layers = Layers([weights]) if isinstance(weights, RNNWeights) else weights
     if not isinstance(layers, Layers) or not layers:
         raise ValueError(
@@ -129,7 +132,7 @@ def not_a_matrix(op: str, name: str, shape: tuple[int, ...]) -> ValueError:
 
 # These names are written into checkpoints, so they never change.
 def by_name(layers: Layers) -> dict[str, Any]:
-    """As in "w_ih_l0" and "b_hh_l2_reverse"."""
+    """The arrays of a stack by name, such as "w_ih_l0" and "b_hh_l2_reverse"."""
     return {
         f"{field}_l{index}{suffix}": array
         for index, layer in enumerate(layers)
@@ -170,7 +173,10 @@ def with_sizes(op: str, sizes: Sizes, options: dict[str, Any]) -> dict[str, Any]
 
 
 def dropout_rate(op: str, rate: Any, num_layers: int | None = None) -> float:
-    """False is 0, as JAX's own LSTM has it. True is refused, as it would drop everything."""
+    """Checks a dropout rate.
+
+    False is 0, as in JAX's own LSTM. True is refused, as it would drop everything.
+    """
     number = 0.0 if rate is False or rate is np.False_ else _checks.real(rate)
     if not 0 <= number <= 1:
         raise ValueError(
@@ -199,7 +205,7 @@ def run(
     reset_state: Any = None,
     **options: Any,
 ) -> tuple[jax.Array, Any]:
-    """Each state array is [layers * directions, *batch, H], as in PyTorch."""
+    """Runs a module's stack. Each state is [layers * directions, *batch, H], as in PyTorch."""
     x = checks.inputs(op, x)
     w_ih = directions(layers[0])[0].w_ih
     if w_ih.ndim != 2:
@@ -241,5 +247,5 @@ def step(
 
 
 def initializer_of(name: str, kernel: Any, recurrent_kernel: Any, bias: Any) -> Any:
-    """Which of Flax's three makes the array of this name."""
+    """Which of Flax's three initializers makes the array of this name."""
     return bias if name.startswith("b_") else recurrent_kernel if "w_hh" in name else kernel

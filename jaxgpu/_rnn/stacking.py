@@ -55,7 +55,7 @@ def run(
 
 
 def _factors(between: Between, x: jax.Array, y: jax.ShapeDtypeStruct) -> jax.Array | None:
-    """None if it drops nothing, and so returns its argument."""
+    """The dropout's factor for each value of y, or None if `between` returns its argument as is."""
     ones = jnp.ones_like(x, shape=y.shape)
     return None if (factors := between(ones)) is ones else _checks.as_dtype(factors, x.dtype)
 

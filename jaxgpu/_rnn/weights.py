@@ -129,7 +129,8 @@ class Layers(tuple[Layer, ...]):
 
 def stacked_hint(op: str) -> str:
     """What to add to an error about weights that have too many axes."""
-    mapped = "" if op.endswith("_torch") else f", or call {op} under vmap"  # Those two use NumPy.
+    # from_torch and to_torch use NumPy, so they cannot run under vmap.
+    mapped = "" if op.endswith("_torch") else f", or call {op} under vmap"
     return (
         "\nIf the leading axis holds several models, as after jax.vmap over seeds, take one at a "
         f"time with jax.tree.map(lambda a: a[i], ...){mapped}."
@@ -168,7 +169,7 @@ def layout(
 
 
 def has_projection(proj_size: object) -> bool:
-    """PyTorch writes 0 for none."""
+    """Whether `proj_size` asks for a projection. None does not, and nor does 0, as in PyTorch."""
     return proj_size is not None and not (_checks.is_integer(proj_size) and proj_size == 0)
 
 

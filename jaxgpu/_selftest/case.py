@@ -37,7 +37,7 @@ class Input:
 
 
 class Setting(NamedTuple):
-    """The defaults are the command's. Tests change them, to run the cases on a CPU."""
+    """How cases are built. The command uses the defaults, and tests change them to run on a CPU."""
 
     small: bool = False
     implementation: Implementation = "cuda"  # None would let XLA take some of the products.

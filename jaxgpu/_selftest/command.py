@@ -100,7 +100,7 @@ def run(cases: Sequence[Case]) -> int:
 
 
 def _compile(cases: Sequence[Case]) -> list[futures.Future[measure.Programs]]:
-    """Waits for them all, because a compilation would disturb the times of the other cases."""
+    """Compiles all cases and waits, since a compilation would disturb the other cases' times."""
     threads = futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
         compiled = [threads.submit(measure.compile_case, case) for case in cases]

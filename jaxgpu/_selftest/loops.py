@@ -14,7 +14,7 @@ from jaxgpu._selftest.recurrent import LIMITS
 
 
 def cases(setting: Setting) -> list[Case]:
-    """The first fits one block or a small cluster, and the second needs the link through L2."""
+    """The first case fits one block or a small cluster. The second needs the link through L2."""
     return [
         _case(setting, "scan", "highest", steps=128, batch=32, hidden=64),
         _case(setting, "fuse_scans", "highest", steps=64, batch=4, hidden=1024),

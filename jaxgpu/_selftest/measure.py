@@ -70,7 +70,7 @@ def shapes_of(inputs: Any) -> Any:
 
 
 def compile_case(case: Case) -> Programs:
-    """It needs no data, and any thread may call it."""
+    """Compiles a case's programs from its shapes alone. Any thread may call this."""
     shapes = shapes_of(inputs_of(case))
     ours, plain = (
         jax.jit(functools.partial(train, function)).lower(*shapes).compile(_TUNED)
@@ -95,7 +95,7 @@ def _errors(plain: Function, actual: Any, arguments: Any, indices: Any, cotangen
 
 
 def measure(case: Case, programs: Programs) -> Measurement:
-    """Nothing else may use the device meanwhile."""
+    """Checks and times a case. Nothing else may use the device meanwhile."""
     rng = np.random.default_rng(0)
     data = jax.tree.map(
         lambda i: jax.device_put(i.draw(rng, i.shape).astype(jnp.dtype(i.dtype))), inputs_of(case)

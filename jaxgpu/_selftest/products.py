@@ -17,7 +17,7 @@ from jaxgpu._selftest.case import Case, Input, Setting, Shape, dtype_and_mode, l
 
 Product: TypeAlias = Callable[..., jax.Array]
 
-# For results and gradients alike, as in the tests of the products.
+# The error limits, for results and gradients alike, as in the tests of the products.
 _LIMITS = {"highest": 1.5e-6, "tf32x3": 1.5e-6, "tf32": 3.5e-4, "float16": 2.5e-4, "bfloat16": 2e-3}
 _ALIGNED, _ODD = (4096, 2048, 2048), (3001, 2047, 2501)  # M, K and N
 _LAYOUTS = "NHWC", "HWIO", "NHWC"

@@ -21,7 +21,7 @@ from jaxgpu._selftest.case import (
 State: TypeAlias = Any  # An LSTMState, or the one array h.
 
 _GATES = {"lstm": 4, "gru": 3, "elman": 1}
-# For results and for gradients, as in docs/rnn.md.
+# The error limits for results and for gradients, as in docs/rnn.md.
 LIMITS = {
     "float16": (6e-4, 1e-3),
     "bfloat16": (4.8e-3, 8e-3),
@@ -164,7 +164,7 @@ def _resets(steps: int, batch: int) -> Input:
 
 
 def _scan(step: Any, state: State, inputs: Any, dtype: Any) -> tuple[State, jax.Array]:
-    """The float64 reference is not timed, and compiles sooner if it is not unrolled."""
+    """`lax.scan`, unrolled except for the float64 reference: untimed, it need only compile fast."""
     return lax.scan(step, state, inputs, unroll=1 if dtype == jnp.float64 else 8)
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import jaxgpu
 from jaxgpu._selftest.case import Case, Function, Input, Setting, integers
 
-_SIZES = 256, 197, 768  # These ops run at the speed of memory, so less would time JAX's dispatch.
+# These ops run at the speed of memory, so smaller sizes would only time JAX's dispatch.
+_SIZES = 256, 197, 768
 _PATCHES = slice(1, None)
 _EPSILON = 1e-6
 _LAYER_NORM_LIMIT = 6e-4  # For float16, as in the tests of the token ops.

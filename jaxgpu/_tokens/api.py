@@ -131,7 +131,8 @@ def _repad(
     *,
     expand: bool,
 ) -> jax.Array:
-    width = x.shape[-1]  # The reference too sums lengths in 32 bits, so its sizes are checked here.
+    # The reference also sums lengths in 32 bits, so sizes are checked here for every back end.
+    width = x.shape[-1]
     spec.check_size(op, (*lengths.shape, checks.known(op, "S", rows.tokens), width))
     spec.check_size(op, (checks.known(op, "total", rows.total), width))
     config = spec.Gather(op, _checks.implementation(op, implementation, x.dtype), rows, expand)

@@ -59,7 +59,7 @@ def _slice(op: str, index: slice, tokens: int) -> Selection:
 
 
 def parameters(op: str, x: jax.Array, scale: object, bias: object) -> tuple[jax.Array, jax.Array]:
-    """Scale and bias in one dtype that the kernels read beside x's, never narrower than theirs."""
+    """Scale and bias in one dtype that the kernels accept with x's. Neither is ever narrowed."""
     pair = _checks.floats(op, "scale", scale), _checks.floats(op, "bias", bias)
     for name, value in zip(("scale", "bias"), pair, strict=True):
         _checks.shape(op, name, value, "[D]", x.shape[-1:], f"x is [*batch, S, D] = {x.shape}.")

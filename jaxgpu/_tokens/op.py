@@ -57,7 +57,7 @@ def _layer_norm_factors(name: str, config: spec.LayerNorm) -> Factors:
 
 
 def _adapt_layer_norm(operands: Arrays, config: Any, cut: Factors) -> tuple[Arrays, Any]:
-    """Scale and bias get gradients in their own dtype, which must be float32 to be summed."""
+    """If sequences are sharded, widens scale and bias so that their gradients sum in float32."""
     widened = ("scale", "bias") if "sequences" in cut and "d_y" in operands else ()
     return operands | {name: operands[name].astype(jnp.float32) for name in widened}, config
 

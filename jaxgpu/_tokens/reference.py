@@ -34,9 +34,10 @@ def layer_norm(operands: Arrays, results: Names, config: spec.LayerNorm) -> Arra
 
 
 def _normalize(x: jax.Array, epsilon: float) -> jax.Array:
-    """As the kernels do, measures from the first value and scales, so that any finite row works.
+    """Normalizes each row, after shifting it by its first value and scaling it as the kernels do.
 
-    Neither changes the result, so neither is differentiated.
+    The shift and the scale let any finite row work. Neither changes the result, so neither is
+    differentiated.
     """
     offsets = x / 4 - lax.stop_gradient(x[..., :1]) / 4
     largest = jnp.abs(lax.stop_gradient(offsets)).max(-1, keepdims=True, initial=1)
@@ -86,7 +87,8 @@ def _remove_padding(x: jax.Array, lengths: jax.Array, rows: Concatenation) -> ja
     starts, ends = _spans(lengths, rows.tokens)
     place = jnp.arange(rows.total, dtype=jnp.int32)
     ending_here = jnp.zeros(rows.total, jnp.int32).at[ends].add(1, mode="drop")
-    sequence = jnp.cumsum(ending_here, dtype=jnp.int32)  # B, for a spare row.
+    # A spare row gets B, which is out of range.
+    sequence = jnp.cumsum(ending_here, dtype=jnp.int32)
     token = place - starts.at[sequence].get(mode="clip")
     return x.at[sequence, token].get(mode="fill", fill_value=0)
 

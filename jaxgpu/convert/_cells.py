@@ -97,7 +97,7 @@ def from_equinox(cell: Any) -> Layers:
 
 
 def _flax_kind(op: str, library: Any, cell: Any, activation: str) -> str:
-    """A subclass may compute anything, so it is refused."""
+    """Checks a Flax cell and returns its kind. A subclass may compute anything, so is refused."""
     _checks.one_of(op, "activation", activation, ("tanh", "relu"))
     stock, runs_in_reverse = _unlifted(op, type(cell))
     kind = {getattr(library, name): kind for name, kind in _FLAX_CELLS.items()}.get(stock)
@@ -181,7 +181,7 @@ def _name(value: Any) -> str:
 
 
 def _from_dense(op: str, kind: str, cell: Any, *sides: dict[str, tuple[Any, Any]]) -> Layers:
-    """From the (kernel, bias or None) of each gate by name, for the input and then for h."""
+    """Joins the gates' (kernel, bias or None) into a layer. `sides` has x's gates, and then h's."""
 
     def join(side: dict[str, tuple[Any, Any]]) -> tuple[jax.Array, jax.Array]:
         kernels: list[jax.Array] = []

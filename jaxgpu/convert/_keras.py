@@ -63,7 +63,7 @@ def from_keras(layer: Any, *, activation: Activation = "tanh") -> Layers:
 
 
 def _warn_of_options(parts: list[Any]) -> None:
-    """`parts` are the layer and all that it wraps, with a cell last."""
+    """Warns of unconverted options. `parts` holds the layer and all it wraps, a cell last."""
     for option, advice in _NOT_CONVERTED.items():
         if any(getattr(part, option, None) for part in parts):
             _checks.warn(_OP, f"the layer's {option} option is not converted. {advice}.")
@@ -75,7 +75,7 @@ def _warn_of_options(parts: list[Any]) -> None:
 
 
 def _weights(keras: Any, layer: Any, activation: str) -> RNNWeights:
-    """A subclass may compute anything, so it is refused."""
+    """The weights of one direction. A subclass may compute anything, so it is refused."""
     is_layer = type(layer) in [getattr(keras.layers, name) for name in (*_CELLS, "RNN")]
     cell = layer.cell if is_layer else layer
     kind = {getattr(keras.layers, f"{name}Cell"): k for name, k in _CELLS.items()}.get(type(cell))

@@ -17,7 +17,7 @@ _KEY = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))(_l(?:0|[1-9]\d*)(?:_rev
 _MODULE = re.compile(
     r"(|.*?\.)(?:parametrizations\.)?(?:(?:weight|bias)_(?:ih|hh|hr)|_all_weight_)"
 )
-# What leaves such a key in a module, and how to undo it. The first that matches applies.
+# Keys that are not plain weights: what causes each, and how to undo it. The first match applies.
 _CAUSES = {
     r"_all_weight_": "It comes from quantization. Convert the model as it was before that.",
     r"^parametrizations\.": (
@@ -146,7 +146,7 @@ def _keys(keys: list[Any], prefix: str | None, nested: Sequence[Any] = ()) -> di
             )
         own[name] = key
 
-    # A key of any layer or direction implies its like in all of them.
+    # An array that one layer or direction has must be present in all of them.
     fields = {"w_ih", "w_hh"} | {name[:4] for name in own}
     fields |= {"b_ih", "b_hh"} if fields & {"b_ih", "b_hh"} else set()
     ways = {""} | {"_reverse" for name in own if name.endswith("_reverse")}
@@ -160,7 +160,7 @@ def _keys(keys: list[Any], prefix: str | None, nested: Sequence[Any] = ()) -> di
 
 
 def _no_plain_weight(prefix: str, keys: list[str]) -> ValueError:
-    """Some causes leave several keys, of which only one tells them apart."""
+    """The error for keys that are not plain weights. It names the key that identifies the cause."""
     known = [(k, cause) for form, cause in _CAUSES.items() for k in keys if re.search(form, k)]
     unknown = (
         "jaxgpu's cells have no such weight. If it plays no part in the recurrence, leave it out."
@@ -188,7 +188,7 @@ def _to_array(key: str, value: Any) -> np.ndarray:
         import torch
 
         value = value.detach().cpu()
-        is_bfloat16 = value.dtype == torch.bfloat16  # Which NumPy itself lacks.
+        is_bfloat16 = value.dtype == torch.bfloat16  # NumPy itself has no bfloat16.
         value = value.view(torch.int16).numpy().view(jnp.bfloat16) if is_bfloat16 else value.numpy()
     array = np.array(_checks.array("from_torch", key, value))
     _checks.float_dtype("from_torch", key, array.dtype)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 CONV2D = "jaxgpu_conv2d_v1"
 
-MAX_REACH = 2**30 - 1  # Of any coordinate, or distance between two.
+MAX_REACH = 2**30 - 1  # The limit on any coordinate, and on the distance between two.
 
 
 class Sweep(NamedTuple):

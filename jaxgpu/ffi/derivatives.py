@@ -52,7 +52,10 @@ class ResidualOp(Op):
 def define_derivatives(
     forward: Op, backward_kernel: Kernel, from_residuals: Compute | None = None
 ) -> None:
-    """`from_residuals` is the tangent op in plain JAX, for a `forward` that is a `ResidualOp`."""
+    """Registers the derivative rules of `forward`.
+
+    `from_residuals` is the tangent op in plain JAX, for a `forward` that is a `ResidualOp`.
+    """
 
     def shapes(operands: Avals, config: Config) -> Shapes:
         both = {**operands, **forward.shapes(operands, config)}
@@ -89,8 +92,8 @@ def define_derivatives(
 
 
 def recomputed(linear: Callable[..., T]) -> Callable[..., T]:
-    """A linear function whose transpose works out its coefficients, where JAX would store them."""
-    if jax.config.values.get("jax_remat3"):  # That checkpoint cannot be transposed.
+    """Wraps a linear function so that its transpose recomputes the coefficients JAX would store."""
+    if jax.config.values.get("jax_remat3"):  # remat3's checkpoint cannot be transposed.
         return linear
     return jax.checkpoint(linear, prevent_cse=False)
 

@@ -33,13 +33,14 @@ _OWN_MODES = {"float16": "fp16", "bfloat16": "bf16"}
 _SEAL_BYTES = 16
 _FEW_ROWS = 32
 _THIN_SPLIT_DEPTH = 512
-_TENSOR_CORE_DEPTH = 2**14  # A longer sum in a tensor core, which truncates, shows its bias.
+# Tensor cores truncate as they add, and in a longer sum than this the bias shows.
+_TENSOR_CORE_DEPTH = 2**14
 _THIN_PARTIAL_BYTES = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """Matrices of so many lines (rows of A, or columns of B) of K values."""
+    """A batch of matrices, each of `lines` lines (rows of A, or columns of B) of `depth` values."""
 
     precision: str
     dtype: np.dtype[Any]
@@ -84,7 +85,7 @@ class Operand:
         return round_up(self.depth, 8 if self.depth < 1024 else 64)
 
     def packed_bytes(self) -> int:
-        """Of one matrix. Zero, if the kernels can read it where it is."""
+        """The bytes of one packed matrix, or zero if the kernels can read it where it is."""
         piece, split = self.piece, self.has_two_pieces
         pitch = (self.depth if self.k_major else self.lines) * self.dtype.itemsize
         readable = pitch % ALIGNMENT == 0 and (self.k_major or piece.itemsize == 2)
@@ -97,7 +98,7 @@ class Operand:
         return round_up(4 * scales, ALIGNMENT) if self.has_two_pieces else 0
 
     def prepared_bytes(self) -> int:
-        """Of one matrix."""
+        """The bytes of one prepared matrix: its packed copy and seal, or 0 if it needs no copy."""
         packed = 0 if self.dtype == np.float64 else self.packed_bytes()
         return packed and packed + _SEAL_BYTES
 
@@ -116,7 +117,7 @@ class Operand:
         return 4 * self.matrices * self.lines * self.survey_parts
 
     def packing_parts(self) -> list[int]:
-        """What packing it takes from a workspace."""
+        """The workspace bytes for packing this operand: the packed copy, and then its survey."""
         return [self.matrices * self.packed_bytes(), self.survey_bytes()]
 
 
@@ -140,7 +141,7 @@ class Product:
 
     @property
     def is_thin(self) -> bool:
-        """Whether FMA takes it. This sets the order of the sums, so it may ask only for N and K.
+        """Whether FMA takes the product. This sets the order of sums, so only N and K count.
 
         Cutting an operand into pieces moves it four times, and FMA does about a hundred columns in
         that time. In the other modes, tensor cores lose only if their tiles are nearly empty.
@@ -152,24 +153,31 @@ class Product:
 
     @property
     def by_fma(self) -> bool:
-        """On every GPU."""
+        """Whether the FMA kernel takes the product on every GPU, whatever its tensor cores."""
         return self.is_thin or self.a.by_fma
 
     @property
     def has_few_rows(self) -> bool:
-        """Then b is converted as it is read, with the same bits, and needs no packed copy."""
+        """Whether the kernel for few rows applies.
+
+        It converts b as it reads it, with the same bits, so b needs no packed copy.
+        """
         is_few = not jax.export.is_symbolic_dim(self.a.lines) and self.a.lines <= _FEW_ROWS
         would_pack = not self.by_fma and not self.is_prepared and self.b.packed_bytes() > 0
         return is_few and would_pack and self.b.dtype == np.float32
 
     @property
     def splits(self) -> int:
-        """They must not depend on M, so their sums are kept small beside a."""
+        """How many parts K is cut into.
+
+        This must not depend on M, so the partial sums are kept small compared with a.
+        """
         depth = self.a.depth
         if self.is_thin:
             return 1 if depth < 2048 else ceil_div(depth, _THIN_SPLIT_DEPTH)
         least = 4096 if self.a.mode == "ieee" else 1024
-        most = 256 if self.split_columns >= 128 else 64  # Narrow ones often lie side by side.
+        # Narrow matrices often lie side by side in one b.
+        most = 256 if self.split_columns >= 128 else 64
         if self.a.mode not in (*_TWO_PIECE_MODES, "ieee"):
             most = max(most, depth // _TENSOR_CORE_DEPTH)
         return min(max(depth // max(8 * self.split_columns, least), 1), most)
@@ -215,7 +223,7 @@ class Product:
 
 
 def partial_sums_bytes(results: int, depth: int, splits: int) -> int:
-    """If K is cut into at most `splits` runs."""
+    """The workspace bytes for the float32 partial sums, if K is cut into at most `splits` runs."""
     runs = depth and ceil_div(depth, round_up(ceil_div(depth, splits), 64))
     return 4 * results * runs if runs > 1 else 0
 

@@ -87,10 +87,10 @@ def query(device: Any) -> Device | None:
 
 @functools.cache
 def facts_for(gpu: Any, card: _cards.Card) -> Device:
-    """Those of JAX's device if there is one, and otherwise those of the card."""
+    """The planners' facts about `gpu`, a JAX device, or about `card` if there is no GPU."""
     return (gpu and query(gpu)) or facts_of(card)
 
 
 def facts_of(card: _cards.Card) -> Device:
-    """The same for a card that need not be here."""
+    """The planners' facts about a known card, which need not be in this machine."""
     return _facts(extension(), card)

@@ -4,7 +4,7 @@ import os
 from importlib import metadata
 from pathlib import Path
 
-# For each major version of CUDA, NVRTC's wheel and its folder in that.
+# For each major version of CUDA, the name of NVRTC's wheel and the library's folder in it.
 _WHEELS = {
     13: ("nvidia-cuda-nvrtc", "nvidia/cu13/lib"),
     12: ("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib"),
@@ -12,7 +12,7 @@ _WHEELS = {
 
 
 def candidates() -> list[str]:
-    """JAX's CUDA extras bring a wheel, and their -local forms rely on a toolkit."""
+    """The paths to try, in order. JAX's CUDA extras bring a wheel; -local ones use a toolkit."""
     if chosen := os.environ.get("JAXGPU_NVRTC"):
         return [chosen]
     toolkits = [os.environ.get(name) for name in ("CUDA_ROOT", "CUDA_HOME", "CUDA_PATH")]

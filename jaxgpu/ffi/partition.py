@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxgpu.ffi.call import Arrays
 
-Factors: TypeAlias = dict[str, int]  # The axis of each one in an array.
+Factors: TypeAlias = dict[str, int]  # For each factor, its axis in an array.
 MeshAxes: TypeAlias = tuple[str, ...]
 
 
@@ -42,7 +42,7 @@ def with_devices(context: mlir.LoweringRuleContext) -> Any:
     """
     module = context.module_context
     axes: Any = module.axis_context
-    count = getattr(axes, "num_devices", 1)  # Under shard_map there is none.
+    count = getattr(axes, "num_devices", 1)  # Under shard_map the context has no such field.
     if not jax.config.values.get("jax_use_shardy_partitioner", True):
         return None
     if count == 1 or module.backend is None or module.lowering_parameters.for_export:
@@ -125,7 +125,7 @@ def partitioned(
 def _shardy_rule(
     factors: list[Factors], shapes: list[tuple[int, ...]], operands: int
 ) -> SdyShardingRule:
-    """Every other axis is a factor of its own, which must stay whole."""
+    """The op's rule for Shardy. An axis with no factor gets its own, which must stay whole."""
     named = {f for own in factors for f in own}
     labels = [
         [{a: f for f, a in own.items()}.get(axis, f"whole{i}_{axis}") for axis in range(len(shape))]
@@ -142,7 +142,8 @@ def _shardy_rule(
 
 def _parts(sharding: Any, rank: int, axis: int, devices: Sequence[Any]) -> np.ndarray:
     """Which part of an axis each device holds."""
-    slices = sharding.devices_indices_map((len(devices),) * rank)  # Which any cut divides.
+    # Any cut divides an axis whose size is the number of devices.
+    slices = sharding.devices_indices_map((len(devices),) * rank)
     return np.unique([slices[d][axis].start or 0 for d in devices], return_inverse=True)[1]
 
 
@@ -170,7 +171,7 @@ def best_cuts(
 
 
 def _axes_that_give(parts: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The mesh axes, major first, that deal out these parts. None do if it is the wrong mesh."""
+    """The mesh axes, major first, that deal out these parts, or () if this mesh cannot."""
     weights = [parts[math.prod(shape[axis + 1 :])] for axis in range(len(shape))]
     axes = sorted((axis for axis, w in enumerate(weights) if w), key=lambda axis: -weights[axis])
     dealt = np.zeros(shape, int)
@@ -180,7 +181,7 @@ def _axes_that_give(parts: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...
 
 
 def _factorizations(n: int) -> Iterator[tuple[int, ...]]:
-    """Into primes, in every order."""
+    """Every way to write `n` as a product of primes, in every order."""
     if n == 1:
         yield ()
     for p in range(2, n + 1):

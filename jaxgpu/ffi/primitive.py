@@ -48,9 +48,10 @@ class Kernel:
     run: Compute
     explain: Callable[[Avals, Any, Device], str]
     workspace_bytes: Callable[[Avals, Any], int] = lambda operands, config: 0
-    # Further results, for the backward op alone.
+    # The shapes of further results, which only the backward op reads.
     residuals: Callable[[Avals, Any], Shapes] = lambda operands, config: {}
-    # The same for a known device, if that matters. An exported program must run on any.
+    # Specializes this Kernel to a known device. Not used for an exported program, which must run on
+    # any GPU.
     for_device: Callable[[Device], Kernel] | None = None
     # Whether `run` gives loops to the loop compiler.
     holds_loops: Callable[[Avals], bool] = lambda operands: False
@@ -174,7 +175,7 @@ class Op(core.Primitive):
 
 
 def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # From JAX 0.12 on, another argument comes before it.
+    equation = rest[-1]  # From JAX 0.12 on, another argument comes before the equation.
     if not any(used):
         return [False] * len(equation.invars), None
     kept = [i for i, is_used in enumerate(used) if is_used]
@@ -206,7 +207,7 @@ class Call:
         return kernel.on(device).workspace_bytes(self.operands, self.config) if kernel else 0
 
     def loops(self, device: Device | None) -> Any:
-        """The jaxpr that it becomes, if that has loops for the loop compiler."""
+        """The jaxpr that the call lowers to, or None if that has no loops for the loop compiler."""
         kernel = self.op.kernel_for(self.config)
         if not (kernel and device and kernel.holds_loops(self.operands)):
             return None
@@ -214,7 +215,7 @@ class Call:
         return jax.make_jaxpr(lambda own: run(own, self.results, self.config))(self.operands).jaxpr
 
     def residual_bytes(self) -> int:
-        """What the call keeps if it is differentiated."""
+        """The bytes of residuals that the call keeps if it is differentiated."""
         shapes = self.op.residuals(self.operands, self.config).values()
         return sum(math.prod(s.shape) * s.dtype.itemsize for s in shapes)
 
@@ -222,7 +223,7 @@ class Call:
         return not self.op.residuals(self.operands, self.config).keys().isdisjoint(self.results)
 
     def explain(self, device: Device | None) -> str:
-        """What runs it."""
+        """Names the kernel that runs the call, or says why the reference does."""
         kernel = self.op.kernel_for(self.config)
         if kernel and device:
             return kernel.on(device).explain(self.operands, self.config, device)

@@ -36,12 +36,13 @@ T = TypeVar("T")
 _LAYER = re.compile(r"_l(\d+)$")
 _UNIT_ALIGNMENT = 8
 _WIDE_PITCHES = range(33, 2561)
-_RING_SLOTS = 8  # The kernel can do with 4, as stored programs have, but then takes more fences.
+# The wide kernel also works with 4 slots, as in stored programs, but then takes more fences.
+_RING_SLOTS = 8
 _LEAST_STREAMED_PITCH, _LEAST_STREAMED_CELLS = 256, 2**16
 
 
 def pitch_of(hidden: int) -> int:
-    """H as the buffers hold it."""
+    """H rounded up to the width that it has in the kernels' buffers."""
     return round_up(hidden, _UNIT_ALIGNMENT)
 
 
@@ -64,7 +65,7 @@ def of_layer(values: Mapping[str, T], layer: int) -> dict[str, T]:
 
 
 class GeneratedCell(NamedTuple):
-    """As in cc/rnn/device/problem.h."""
+    """What the planner knows of a generated cell, as in cc/rnn/device/problem.h."""
 
     gates: int
     carried: int
@@ -119,7 +120,8 @@ class Recurrence:
     def slots(self) -> int:
         return SLOTS[self.cell] if isinstance(self.cell, str) else self.cell.gates
 
-    # These two kernels need scratch that stored programs may lack, so an attribute permits each.
+    # The wide and streaming kernels need scratch that stored programs may lack, so each runs only
+    # if an attribute permits it.
 
     @property
     def _has_ring(self) -> bool:
@@ -140,7 +142,7 @@ class Recurrence:
         return is_known and self.tensor_cores and not self.tf32x3
 
     def workspace_bytes(self, *, backward: bool) -> int:
-        """The most that any permitted kernel needs. Their tiling headers have the same sums."""
+        """The most scratch that a permitted kernel needs, as the kernels' tiling headers sum it."""
         size, gates, pitch = self.dtype.itemsize, self.gates, self.pitch
         layers, units = self.layers * self.stages, self.layers * self.batch * pitch
         is_one_stock_layer = isinstance(self.cell, str) and self.depth == 1
@@ -174,7 +176,8 @@ class Recurrence:
         # Single steps come in loops, where XLA would otherwise copy the state after each.
         parts = [part for part in "hc" if self.steps == 1 and f"initial_{part}" in operands]
         in_place = {f"initial_{part}": f"final_{part}" for part in parts}
-        if "first_h" in operands and self.dtype == np.float32:  # It may be that very buffer.
+        # `first_h` may be the same buffer as `initial_h`.
+        if "first_h" in operands and self.dtype == np.float32:
             del in_place["initial_h"]
         scratch = self.workspace_bytes(backward=False)
         attributes = self._attributes(backward=False)

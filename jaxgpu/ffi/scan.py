@@ -22,7 +22,7 @@ MAX_SIZE = 2**30
 
 
 class Needs(NamedTuple):
-    headers: str  # Their digest.
+    headers: str  # The digest of the headers that the source was generated for.
     needs_ampere: bool = False
     shared_bytes: int = 0
     cluster_blocks: int = 0  # 0 for a launch without clusters.
@@ -33,7 +33,7 @@ class Code(NamedTuple):
     name: str
     source: str
     steps: int
-    is_guarded: bool  # Whether it stands in a branch that is taken only if it `fits`.
+    is_guarded: bool  # Whether the call is in a branch that is taken only if `fits` is true.
 
 
 class Grid(NamedTuple):
@@ -41,7 +41,7 @@ class Grid(NamedTuple):
     team_blocks: int
     threads: int
     teams: int
-    launch_teams: int  # The most in one launch.
+    launch_teams: int  # The most teams in one launch.
 
 
 def attributes(*parts: Needs | Code | Grid | GeneratedCell) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def attributes(*parts: Needs | Code | Grid | GeneratedCell) -> dict[str, Any]:
 
 
 def fits(needs: Needs) -> jax.Array:
-    """Whether the GPU and the release that run the program can run such a loop."""
+    """Whether the GPU and the jaxgpu release that run the program meet a loop's `needs`."""
     return custom_call(FITS, {}, {"fits": jax.ShapeDtypeStruct((), np.bool)}, attributes(needs))[
         "fits"
     ]
@@ -64,7 +64,7 @@ def loop(
     results: Shapes,
     post_bytes: int,
 ) -> Arrays:
-    """Runs source that is a whole kernel."""
+    """Runs a loop whose generated source is a whole kernel."""
     return custom_call(
         LOOP, _in_order(operands), results, attributes(needs, code, grid), post_bytes
     )
@@ -81,7 +81,7 @@ def strand(
     backward: bool,
     **forced: Any,
 ) -> Arrays:
-    """Runs source that is a cell, in one of the stock cells' kernels."""
+    """Runs a loop whose generated source is only a cell, inside one of the stock cells' kernels."""
     assert isinstance(recurrence.cell, GeneratedCell)
     own = attributes(needs, code, recurrence.cell) | recurrence.limits() | forced
     own |= {"rows": np.int64(recurrence.batch), "backward": backward}

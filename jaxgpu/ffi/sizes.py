@@ -1,6 +1,6 @@
 """Size arithmetic, as in cc/common/integer.h and workspace.h."""
 
-ALIGNMENT = 16  # Of every buffer, and every part of a workspace.
+ALIGNMENT = 16  # In bytes, for every buffer and every part of a workspace.
 
 
 def ceil_div(a: int, b: int) -> int:

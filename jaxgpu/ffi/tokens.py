@@ -19,12 +19,12 @@ PADDING = "jaxgpu_padding_v1"
 LAYER_NORM_FORWARD = "jaxgpu_layer_norm_forward_v1"
 LAYER_NORM_BACKWARD = "jaxgpu_layer_norm_backward_v1"
 
-MAX_SIZE = 2**31 - 2**16  # Of D, and of the number of tokens in an array.
+MAX_SIZE = 2**31 - 2**16  # The limit on D, and on the number of tokens in an array.
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """`count` of each sequence's `tokens`. An operand `index` gives each its own start."""
+    """Picks `count` of each sequence's `tokens`. An `index` operand gives each its own start."""
 
     tokens: int
     count: int = 1
@@ -53,7 +53,7 @@ def gather(
 
 
 def gather_workspace_bytes(operands: Avals) -> int:
-    """Where each sequence starts, and where the last ends, in int32."""
+    """Room for an int32 offset where each sequence starts, and one where the last ends."""
     if "lengths" not in operands:
         return 0
     shape: tuple[int, int] = operands["lengths"].shape
@@ -77,7 +77,7 @@ def layer_norm_backward(
 
 
 def backward_workspace_bytes(y_shape: tuple[int, ...]) -> int:
-    """Each block's part of d_scale and d_bias, in float32."""
+    """Room for each block's partial sums of d_scale and d_bias, in float32."""
     groups, batch, count, width = y_shape
     parts: int = jax.core.min_dim(ceil_div(batch * count, 4), 512)
     return 4 * groups * parts * 2 * width
