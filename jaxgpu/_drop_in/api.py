@@ -176,7 +176,7 @@ def _dot_general(
 def _multiply(
     products: Products, by_lax: Callable[..., jax.Array], lhs: Any, rhs: Any, **options: Any
 ) -> jax.Array:
-    """lax checks the arguments. It reports wrong shapes as a TypeError, and we as a ValueError."""
+    """Runs `by_lax` under the rewriter. lax's TypeError for wrong shapes becomes a ValueError."""
     op = products.name
     a, b = (
         x if isinstance(x, int | float) else _checks.array(op, name, x)
@@ -196,7 +196,8 @@ def _rewritten(products: Products, by_lax: Any, items: Any, lhs: Any, rhs: Any) 
     if a.dtype != b.dtype and a.dtype in _checks.FLOATS and b.dtype in _checks.FLOATS:
         if options["preferred_element_type"] is None:
             options["preferred_element_type"] = jnp.result_type(a, b)
-        with jax.numpy_dtype_promotion("standard"):  # lax narrows neither, not even a weak one.
+        # lax narrows neither operand, not even a weakly typed one.
+        with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.promote_types(a.dtype, b.dtype)
         a, b = a.astype(dtype), b.astype(dtype)
     return products.call(by_lax, a, b, **options)

@@ -25,7 +25,8 @@ from jaxgpu.ffi.conv import Sweep
 
 ROLE = op.convolution.role
 
-# cuDNN takes as long for fewer channels: of a result, of a transposed one, and of an input.
+# cuDNN is no faster with fewer channels than these: in the result of a convolution, in the result
+# of a transposed convolution, and in an input.
 _CUDNN_CHANNELS, _CUDNN_TRANSPOSED_CHANNELS, _CUDNN_INPUTS = 16, 8, 4
 _MISPARTITIONS = release(jax.__version__) < (0, 12)
 
@@ -35,7 +36,7 @@ def lacking(x: Any, params: dict[str, Any]) -> str | None:
 
 
 def work(x: Any, w: Any, like: Any, params: dict[str, Any]) -> Work:
-    """cuDNN skips the zeros that dilate the input, but it makes up few channels with zeros."""
+    """cuDNN's work. It skips the zeros that dilate the input, but pads a small channel count."""
     outputs, channels, *taps = (w.shape[axis] for axis in params["dimension_numbers"].rhs_spec)
     sweeps, spacing = _sweeps(like, params), math.prod(params["lhs_dilation"])
     terms = like.size * channels * math.prod(taps) / spacing
@@ -46,12 +47,12 @@ def work(x: Any, w: Any, like: Any, params: dict[str, Any]) -> Work:
         least = _CUDNN_CHANNELS if spacing == 1 else _CUDNN_TRANSPOSED_CHANNELS
         terms *= max(least / few, _CUDNN_INPUTS / channels if is_forward else 1, 1)
 
-    # A filter's gradient has that filter's taps as its outputs.
+    # In a filter's gradient, the output pixels are that filter's taps.
     window = min(math.prod(taps), math.prod(sweep.outputs for sweep in sweeps))
     is_dense = {spacing, *params["window_strides"], *params["rhs_dilation"]} == {1}
     is_transformable = is_dense and len(taps) < 3  # cuDNN has no Winograd or FFT in 3-D.
     product = Work(terms, x.size + w.size, like.size)
-    if window == 1 and is_dense:  # Then XLA may give it to cuBLAS.
+    if window == 1 and is_dense:  # XLA may give a dense 1x1 convolution to cuBLAS.
         return product
     return product._replace(
         cudnn_pass="convolution" if is_forward else "gradient",
@@ -94,7 +95,7 @@ def by_kernels(
 
     x = x.transpose(x_axes[0], *x_axes[2:], x_axes[1])
     w = w.transpose(*w_axes[2:], w_axes[1], w_axes[0])
-    is_row = x.ndim == 3  # Then it is an image one pixel high.
+    is_row = x.ndim == 3  # A 1-D input is treated as an image one pixel high.
     if is_row:
         x, w = x[:, None], w[None]
     sweeps = [Sweep(1, 1, 1, 0)] * is_row + _sweeps(like, params)
@@ -132,7 +133,10 @@ def by_kernels(
 def _by_planes(
     x: jax.Array, w: jax.Array, sweep: Sweep, spacing: int, groups: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Each plane of the result is an image, and the planes that it reads are more channels."""
+    """Turns a 3-D convolution's operands into those of a 2-D one.
+
+    Each plane of the result becomes an image, and the planes that it reads become more channels.
+    """
     (planes, stride, dilation, before), taps = sweep, w.shape[0]
     images, depth, *pixels, channels = x.shape
     reach = (planes - 1) * stride + (taps - 1) * dilation + 1
@@ -184,7 +188,7 @@ def _convolve_spaced(
     sweeps: Sequence[Sweep],
     spacing: Sequence[int],
 ) -> jax.Array:
-    """With its pixels `spacing` apart, x is the cotangent of a convolution with that stride."""
+    """Convolves a dilated x, as the input gradient of a convolution whose stride is `spacing`."""
     down, across = (
         Sweep(inputs, apart, s.dilation, before=(taps - 1) * s.dilation - s.before)
         for s, inputs, taps, apart in zip(sweeps, x.shape[2:4], w.shape[1:3], spacing, strict=True)
@@ -211,7 +215,7 @@ def _has_one_patch(x: jax.Array, w: jax.Array, params: dict[str, Any]) -> bool:
 def _as_a_product(
     x: jax.Array, w: jax.Array, like: Any, params: dict[str, Any], config: gemm_spec.Config
 ) -> jax.Array:
-    """A product reads its operands where they lie, so neither has to be transposed."""
+    """Runs a convolution with one patch as a matrix product, which needs no operand transposed."""
     x_axes, w_axes, y_axes = params["dimension_numbers"]
     summed = tuple(zip(*sorted(zip(x_axes[1:], w_axes[1:], strict=True)), strict=True))
     whole = like.sharding.spec

@@ -24,7 +24,8 @@ from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand, Product
 from jaxgpu.ffi.primitive import Call
 from jaxgpu.ffi.sizes import ceil_div, round_up
 
-# The kernels must promise this much, since XLA can also fuse its own product with its neighbours.
+# The least estimated speed-up for which the kernels are chosen. It exceeds 1 since XLA can also
+# fuse its own product with its neighbours.
 _LEAST_GAIN = 1.1
 
 _LAUNCH = 1.7  # The time of a kernel that does next to nothing.
@@ -39,15 +40,15 @@ _XLA_TENSOR_SHARE = 0.8
 _CUDNN_START = 8.0
 _CUDNN_FMA_SHARES = {"convolution": 0.62, "gradient": 0.48}
 _TRANSFORMED_TERMS, _TRANSFORM_PASSES = 3, 8
-_RELAYING_PASSES = 2.3  # With a stride, it first moves the channels in front of the pixels.
+_RELAYING_PASSES = 2.3  # With a stride, cuDNN first moves the channels in front of the pixels.
 
 # For each size of a tile of results, the share of the tensor cores' rate that Hopper's kernel gets.
 _TILE_SHARES = {(128, 128): 0.78, (128, 64): 0.6, (64, 64): 0.42}
-_MMA_SYNC_SHARE = 0.24  # That of the kernel for other cards, whose tile is (128, 128).
+_MMA_SYNC_SHARE = 0.24  # The same share for other cards' kernel, whose tile is (128, 128).
 _TILE_START = 0.8  # The time to fill the pipeline.
 _TILE_STORE = 1.4  # The time to store 64 KiB of a tile's results,
 _UNALIGNED_TILE_STORE = 6.0  # and the same if their rows are not multiples of 16 bytes.
-_STAGE_BYTES = 128  # Of each row and column, in one stage of the pipeline.
+_STAGE_BYTES = 128  # The bytes of each row and column in one stage of the pipeline.
 # How much longer a stage takes if threads gather its patches, by the bytes in each of their loads.
 _GATHERING = {16: 1.3, 8: 1.7, 4: 2.4, 2: 4.0}
 
@@ -56,8 +57,9 @@ _SURVEY_STEP = 0.72  # The time of each square that one block surveys in turn.
 _REPAIR_TILE = 0.5  # The time for a multiprocessor to find that a tile needs no repair.
 _FMA_SHARE, _FMA_START = 0.6, 8.0
 _FMA_MEMORY_SHARE = 0.7
-_FMA_TILE = 64  # The side of its usual tile. Smaller ones take as long for each row and column.
-_FMA_GATHERING = 32  # The terms that take as long as gathering a value.
+# The side of the FMA kernel's usual tile. Smaller tiles take as long for each row and column.
+_FMA_TILE = 64
+_FMA_GATHERING = 32  # Gathering one value takes as long as this many multiply-adds.
 _FMA_DEPTH = 0.008  # The time of each k, in a sum that has the GPU to itself.
 
 _FREE = {"reshape", "broadcast_in_dim", "squeeze", "jit", "pad", "slice", "rev", "imag", "neg"}
@@ -66,12 +68,14 @@ _FREE = {"reshape", "broadcast_in_dim", "squeeze", "jit", "pad", "slice", "rev",
 class Work(NamedTuple):
     """A product as XLA does it."""
 
-    terms: float  # That it multiplies and adds.
+    terms: float  # The number of multiply-adds.
     operand_values: int
     result_values: int
     cudnn_pass: Literal["convolution", "gradient"] | None = None
-    transformable_taps: int = 0  # Those of a convolution without strides or dilations.
-    is_strided: bool = False  # And has no groups.
+    # The filter's taps if Winograd or the FFT applies (no strides or dilations, not 3-D), else 0.
+    transformable_taps: int = 0
+    # Whether it is a convolution with strides or dilations, and no groups.
+    is_strided: bool = False
 
 
 def is_a_gain(ours: float, theirs: float) -> bool:
@@ -79,7 +83,7 @@ def is_a_gain(ours: float, theirs: float) -> bool:
 
 
 def is_hopeless(dtype: np.dtype[Any], mode: str, card: Card) -> bool:
-    """Whether a product of any shape needs three on the tensor cores, and FMA is faster."""
+    """Whether no shape can gain: the mode needs three tensor-core products, and FMA is as quick."""
     needs_three = dtype.itemsize == 4 and mode in _precision.ACCURATE_MODES
     return needs_three and not is_a_gain(3 / card.half_teraflops, 1 / card.fma_teraflops)
 
@@ -108,7 +112,7 @@ def of_xla(work: Work, dtype: np.dtype[Any], mode: str, card: Card, devices: int
 
 
 def of_kernels(jaxpr: core.Jaxpr, card: Card, devices: int) -> float:
-    """For the program that takes a product through the kernels, with its copies."""
+    """The time of `jaxpr`, which takes one product through the kernels. Its copies count too."""
     plans = {equation: _plan(call) for equation in jaxpr.eqns if (call := Call.of(equation))}
     undoes_transposes = any(isinstance(plan, FilterGradient) for plan in plans.values())
     total = 0.0
@@ -156,7 +160,7 @@ def _passes(plan: Product | Convolution, card: Card, devices: int) -> Iterator[f
     sizes = [matrices, math.prod(rows), n, b.depth]
     if max(sizes) > MAX_DIMENSION:
         yield math.inf
-    # How XLA will share the work among devices is not known yet. Most often it cuts the longest.
+    # How XLA will shard the work is not known yet. Most often it cuts the longest axis.
     sizes[np.argmax(sizes)] = ceil_div(max(sizes), devices)
     matrices, m, n, k = sizes
     repair_tiles = matrices * ceil_div(m, 128) * ceil_div(n, 128)
@@ -182,7 +186,7 @@ def _passes(plan: Product | Convolution, card: Card, devices: int) -> Iterator[f
         yield _pass(image_bytes + image_parts[0] / devices, card)
         yield _pass(image_bytes, card) + _LAUNCH if b.has_two_pieces else 0
 
-    # The multiplication takes as long as its slowest wave of tiles, or its results' way to memory.
+    # The multiplication takes the longer of two times: its waves of tiles, and its memory traffic.
     store = _UNALIGNED_TILE_STORE if n * itemsize % 16 else _TILE_STORE
     shares = _TILE_SHARES if card.has_wgmma else {(128, 128): _MMA_SYNC_SHARE}
     stages = ceil_div(ceil_div(k, plan.splits) * b.piece.itemsize, _STAGE_BYTES)
@@ -211,7 +215,7 @@ def _passes(plan: Product | Convolution, card: Card, devices: int) -> Iterator[f
 
 
 def _packing(operands: list[Operand], card: Card, devices: int) -> Iterator[float]:
-    """A square costs the same however little of it is filled."""
+    """The times of the packing and the survey. A square costs the same even if partly filled."""
     if not operands:
         return
     first = operands[0]

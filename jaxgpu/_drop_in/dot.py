@@ -16,7 +16,8 @@ from jaxgpu._gemm.broadcast import regroup
 
 ROLE = op.product.role
 
-_FEW_VALUES = 100  # In two matrices that XLA thinks too small for cuBLAS.
+# If two matrices have fewer values than this in all, XLA thinks them too small for cuBLAS.
+_FEW_VALUES = 100
 
 
 def lacking(a: Any, params: dict[str, Any]) -> str | None:
@@ -25,7 +26,7 @@ def lacking(a: Any, params: dict[str, Any]) -> str | None:
 
 
 def work(a: Any, b: Any, like: Any, params: dict[str, Any]) -> Work:
-    """In real numbers: a complex value is two, and a complex term four."""
+    """Counts real numbers: a complex value is two, and a complex multiply-add is four."""
     (summed, _), _ = params["dimension_numbers"]
     each = 2 if parts.is_complex(like) else 1
     terms = like.size * math.prod(a.shape[axis] for axis in summed)
@@ -56,7 +57,7 @@ def by_kernels(
     (a_summed, b_summed), (a_batch, b_batch) = params["dimension_numbers"]
 
     def labels(x: jax.Array, batch: Sequence[int], summed: Sequence[int], first: int) -> str:
-        """Paired axes are named for their place in a."""
+        """A letter for each axis of x. A batch or summed axis shares that of its match in a."""
         paired = dict(zip((*batch, *summed), (*a_batch, *a_summed), strict=True))
         return "".join(names[paired.get(axis, first + axis)] for axis in range(x.ndim))
 
@@ -88,7 +89,10 @@ def by_kernels(
 def _as_matrices(
     x: jax.Array, batch: Sequence[int], summed: Sequence[int], k_last_if_free: bool
 ) -> tuple[jax.Array, bool]:
-    """[batch, lines, K] or [batch, K, lines], whichever keeps the last axis last; and which."""
+    """x as [batch, lines, K] or [batch, K, lines], and whether K is last.
+
+    The form is whichever keeps x's last axis last.
+    """
     lines = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
     k_last = max(summed) > max(lines) if summed and lines else k_last_if_free
     return regroup(x, batch, *((lines, summed) if k_last else (summed, lines))), k_last

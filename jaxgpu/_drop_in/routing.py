@@ -33,7 +33,7 @@ class Products(Rewriter):
     implementation: Implementation
 
     def settings(self) -> contextlib.AbstractContextManager[Any]:
-        """JAX's own setting covers what cannot be entered, and our calls that name no mode."""
+        """Sets JAX's default precision, for code that is not entered and our ops with no mode."""
         is_accurate = self.mode in _precision.ACCURATE_MODES
         return jax.default_matmul_precision("highest") if is_accurate else super().settings()
 
@@ -94,7 +94,7 @@ class Products(Rewriter):
 
     @functools.lru_cache(4096)  # noqa: B019 (a rewriter is a few strings)
     def estimates(self, site: Site, avals: Any, target: Target) -> tuple[float, float]:
-        """The microseconds that the kernels would take, and XLA."""
+        """The estimated microseconds on the kernels, and on XLA."""
         assert target.card
         site = Site(site.primitive, tuple((site.params | {"out_sharding": None}).items()))
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -133,7 +133,7 @@ def _is_a_product(primitive: core.Primitive) -> bool:
 
 
 def _lacking(site: Site, avals: Any) -> str | None:
-    """The form of this product, if no kernel takes it."""
+    """Names what no kernel takes about this product, for a message. None if a kernel takes it."""
     if site.primitive not in _FORMS:
         return "ragged products"
     types = *avals, _result(site, avals)
@@ -147,7 +147,7 @@ def _lacking(site: Site, avals: Any) -> str | None:
 
 
 def _is_complex(site: Site, avals: Any) -> bool:
-    """Whether it is the one kind of complex product that the kernels take."""
+    """Whether this is a complex64 dot_general, the only complex product that the kernels take."""
     is_a_dot = site.primitive is primitives.dot_general_p
     return is_a_dot and bool(_result(site, avals).dtype == _checks.COMPLEX == _promoted(avals))
 
@@ -163,7 +163,7 @@ def _result(site: Site, avals: Any) -> Any:
 
 
 def _promoted(avals: Any) -> Any:
-    """lax narrows neither operand, not even a weakly typed one."""
+    """The operands' common dtype. lax narrows neither operand, not even a weakly typed one."""
     return _widest(*(aval.dtype for aval in avals))
 
 

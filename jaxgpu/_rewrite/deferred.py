@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """An equation without its operands. loops.py has the kind that holds a body."""
+    """An equation without its operands. `loops.LoopSite` is the subclass for a scan."""
 
     primitive: core.Primitive
     items: tuple[tuple[str, Any], ...]
@@ -50,7 +50,7 @@ class Site:
         return functools.partial(rules[self.primitive], **self.params)
 
     def entered_by(self, rewriter: Rewriter) -> Self:
-        """What a rewriter further out makes of it. The innermost one has the last word."""
+        """This site after an enclosing rewriter has seen it. The innermost rewriter decides."""
         return self
 
     def jvp(self, rewriter: Rewriter, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -64,7 +64,7 @@ class Site:
 
     def without_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         """The operands that are still needed, and what remains of the deferred equation."""
-        equation = rest[-1]  # From JAX 0.12 on, another argument comes before it.
+        equation = rest[-1]  # From JAX 0.12 on, another argument precedes the equation.
         return [any(used)] * len(equation.invars), equation if any(used) else None
 
     def results_without(self, missing: Sequence[bool], avals: Sequence[Any]) -> list[bool]:
@@ -80,14 +80,14 @@ class Target(NamedTuple):
     """What a program is lowered for."""
 
     card: _cards.Card | None  # None for anything but an NVIDIA GPU.
-    devices: int = 1  # How many will share the work of each equation.
-    gpu: Any = None  # JAX's device, if the card is here.
+    devices: int = 1  # How many devices will share the work of each equation.
+    gpu: Any = None  # JAX's device, if this machine has the card.
     for_export: bool = False
 
 
 class Route(NamedTuple):
     run: Callable[..., Sequence[Any]]
-    subject: str  # These two are for `explain`.
+    subject: str  # What `explain` calls the equation. `reason` is for `explain` too.
     reason: str | None = None  # Why no kernel runs. None if `run` calls jaxgpu's ops.
 
 
@@ -103,7 +103,10 @@ def defer(equation: core.JaxprEqn, rewriter: Rewriter, site: Site | None = None)
 
 
 def _run(*args: Any, site: Site, rewriter: Rewriter) -> Any:
-    """To blame an equation for a NaN, JAX runs each alone. Then it should find the plain one."""
+    """Runs eagerly. If JAX is looking for a NaN or an infinity, the plain equation runs first.
+
+    JAX runs each equation alone to find the culprit, and should blame the plain one.
+    """
     if jax.debug_nans.value or jax.debug_infs.value:
         site.bind(*args)
     return xla.apply_primitive(primitive, *args, site=site, rewriter=rewriter)
@@ -123,7 +126,10 @@ def _drop_unused(used: list[bool], *rest: Any) -> Any:
 
 
 def _split_known(trace: Any, *tracers: Any, site: Site, rewriter: Rewriter) -> Any:
-    """A result that needs only known operands is known. Zeros stand in for the others."""
+    """The rule for partial evaluation: a result that needs only known operands is known.
+
+    While such results are computed, zeros stand in for the unknown operands.
+    """
     params = {"site": site, "rewriter": rewriter}
     results = trace.default_process_primitive(primitive, tracers, params)
     given = [trace.to_jaxpr_tracer(tracer) for tracer in tracers]
@@ -150,7 +156,7 @@ def _batch(axis: Any, args: Any, mapped: Any, *, site: Site, rewriter: Rewriter)
 
 
 def _split_for_checkpoint(policy: Any, unknown: Any, at_hand: Any, equation: Any) -> Any:
-    """Asks a checkpoint's policy about the plain equation, which is the one that it knows."""
+    """Asks a checkpoint's policy about the plain equation, since no policy knows a deferred one."""
     site, rewriter = equation.params["site"], equation.params["rewriter"]
     with equation.ctx.manager, jax.disable_jit(False):
         (call,) = jax.make_jaxpr(jax.jit(site.bind))(*(v.aval for v in equation.invars)).eqns

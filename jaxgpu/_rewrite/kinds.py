@@ -1,4 +1,4 @@
-"""Tells the equations that show all their work from those that do not."""
+"""Classifies equations: which a rewriter may enter, and which hide work that no jaxpr shows."""
 
 import functools
 import re
@@ -29,9 +29,10 @@ _MARK = "not_entered_by_"
 
 
 def why_closed(equation: core.JaxprEqn) -> str | None:
-    """None if the jaxprs that it holds may be rewritten.
+    """Why a rewriter must not enter the equation, or None if its jaxprs may be rewritten.
 
-    Another library may compile them itself, or compare them by identity as Equinox does.
+    Another library may compile its primitive's jaxprs itself, or compare them by identity as
+    Equinox does.
     """
     if is_of_jax(equation.primitive):
         return _CLOSED.get(equation.primitive.name)
@@ -39,7 +40,10 @@ def why_closed(equation: core.JaxprEqn) -> str | None:
 
 
 def marked(equation: core.JaxprEqn, rewriter_name: str) -> Any:
-    """The mark is a named scope, which every transformation keeps and which changes no result."""
+    """Marks an equation that the rewriter left alone, so that `explain` can report it.
+
+    The mark is a named scope, which every transformation keeps and which changes no result.
+    """
     if marked_by(equation):
         return equation
     source = equation.source_info
@@ -77,7 +81,7 @@ def may_hide_work(equation: core.JaxprEqn) -> bool:
 
 def can_be_mapped(primitive: core.Primitive, params: dict[str, Any]) -> bool:
     """Whether `vmap` is sure to take such an equation, and all that it holds."""
-    site = params.get("site")  # A deferred equation's.
+    site = params.get("site")  # Only a deferred equation has a site.
     if site is not None:
         return can_be_mapped(site.primitive, site.params)
     is_known = primitive in batching.fancy_primitive_batchers and primitive.name not in _CLOSED

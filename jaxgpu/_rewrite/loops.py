@@ -42,7 +42,7 @@ class LoopSite(deferred.Site):
         operands: Sequence[Any],
         results: Sequence[Any],
     ) -> Self:
-        """JAX's versions name the counts differently, so they are found from the ranks."""
+        """Counts consts and carries by rank, since JAX's names for the counts vary by version."""
         body = params["jaxpr"]
 
         def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
@@ -103,7 +103,7 @@ class LoopSite(deferred.Site):
         return [not any(a and b for a, b in zip(own, missing, strict=True)) for own in needs]
 
     def checkify(self, rewriter: Rewriter, *args: Any) -> Any:
-        """The checks stand inside the step, so this is a plain loop."""
+        """Falls back to a plain loop, since the checks go inside the step."""
         return self.rule(tools.checkify_rules, "checkify")(*args)
 
     def _of(self, operands: Sequence[Any]) -> Any:

@@ -23,8 +23,9 @@ from jax.extend import core
 
 from jaxgpu._rewrite import deferred, kinds, rules, tracing
 
-# jit knows a program by its jaxpr, so an eager call would otherwise compile anew each time. None
-# stands for the key itself, which a value must not keep alive.
+# Each jaxpr's rewritten forms. jit knows a program by its jaxpr, so without this cache an eager
+# call would compile anew each time. None means unchanged: storing the jaxpr itself would keep the
+# weak key alive.
 _rewritten: weakref.WeakKeyDictionary[Any, dict["Rewriter", Any]] = weakref.WeakKeyDictionary()
 
 
@@ -37,10 +38,10 @@ class Rewriter(abc.ABC):
 
     @abc.abstractmethod
     def replace(self, equation: core.JaxprEqn) -> core.JaxprEqn | None:
-        """An equation with the same operands and results, or None for one that is not wanted."""
+        """A replacement with the same operands and results, or None if none is wanted here."""
 
     def prepared(self, equations: Sequence[core.JaxprEqn]) -> Sequence[core.JaxprEqn]:
-        """A jaxpr's equations, one for one, for a rewriter that must first see them together."""
+        """Lets a subclass see a jaxpr's equations together, and exchange them one for one."""
         return equations
 
     def settings(self) -> contextlib.AbstractContextManager[Any]:
@@ -67,7 +68,7 @@ class Rewriter(abc.ABC):
         return wrapped
 
     def wrap_users(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """The same for a user's function, which may hold a module that NNX will not let change."""
+        """`wrap` for a user's function. It adds a hint if NNX refuses to let a module change."""
         rewritten = self.wrap(fn)
 
         @functools.wraps(fn, updated=())
@@ -85,7 +86,8 @@ class Rewriter(abc.ABC):
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Traces `fn`, rewrites it and runs it."""
-        args, kwargs = tracing.converted((args, kwargs), jnp.inexact)  # Or NumPy multiplies them.
+        # Products of NumPy arrays would run in NumPy, and never be traced.
+        args, kwargs = tracing.converted((args, kwargs), jnp.inexact)
         with self.settings():
             jaxpr, to_result = tracing.trace(lambda: fn(*args, **kwargs))
         jaxpr = self.rewrite(jaxpr)
@@ -94,7 +96,7 @@ class Rewriter(abc.ABC):
         return to_result([v if tracing.is_array(v) else jnp.asarray(v) for v in values])
 
     def rewrite(self, value: Any) -> Any:
-        """Rewrites what `value` holds of a program. It is the same object if nothing changes."""
+        """Rewrites the equations and jaxprs in `value`. Returns `value` itself if none changes."""
         if isinstance(value, core.JaxprEqn):
             return self.replace(value) or self._enter(value)
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):

@@ -25,11 +25,11 @@ Way: TypeAlias = Callable[..., Any]
 
 
 def _traced(rule: Callable[..., Any], rewriter: Rewriter, /, *args: Any, **kwargs: Any) -> Any:
-    """For a rule that computes arrays, and returns them or adds them to accumulators.
+    """Traces and rewrites a rule that computes arrays, and returns or accumulates them.
 
-    No tracer may leave the rewriter's trace, so there the rule adds to accumulators of its own.
+    No tracer may leave the rewriter's trace, so inside it the rule adds to fresh accumulators.
     """
-    if _accumulators(args, "RefAccum"):  # One may make its ref on first use.
+    if _accumulators(args, "RefAccum"):  # A RefAccum may make its ref on first use.
         return _in_settings(rule, rewriter, *args, **kwargs)
     totals = _accumulators(args, "ValAccum")
 
@@ -45,23 +45,23 @@ def _traced(rule: Callable[..., Any], rewriter: Rewriter, /, *args: Any, **kwarg
 
 
 def _accumulators(args: Any, kind: str) -> list[Any]:
-    """Each one once. The oldest JAX that we support does not export their classes."""
+    """The distinct accumulators of class `kind`. The oldest supported JAX does not export it."""
     return [*{id(x): x for x in jax.tree.leaves(args) if type(x).__name__ == kind}.values()]
 
 
 def _in_settings(rule: Callable[..., Any], rewriter: Rewriter, /, *args: Any, **kwargs: Any) -> Any:
-    """For a rule that cannot be traced apart."""
+    """Calls a rule under the rewriter's settings only, for one that cannot be traced on its own."""
     with rewriter.settings():
         return rule(*args, **kwargs)
 
 
 def _thunk(rule: Callable[..., Any], rewriter: Rewriter, /, *args: Any) -> Any:
-    """For a rule that traces something, and returns the jaxpr."""
+    """Calls a rule that traces something and returns the jaxpr, and rewrites that jaxpr."""
     return rewriter.rewrite(_in_settings(rule, rewriter, *args))
 
 
 def _partition(rule: Callable[..., Any], rewriter: Rewriter, /, *args: Any) -> Any:
-    """For the rule of a `custom_partitioning`, which returns the function for one shard."""
+    """Calls a `custom_partitioning` rule. Its function for one shard gets the settings."""
     mesh, on_a_shard, *shardings = rule(*args)
     return mesh, functools.partial(_in_settings, on_a_shard, rewriter), *shardings
 
@@ -79,7 +79,7 @@ _HIJAX_METHODS: dict[str, Way] = {
     **dict.fromkeys(("vjp_bwd", "vjp_bwd_retval", "vjp_bwd_retval_logs", "transpose"), _traced),
     "remat": _in_settings,
 }
-# Those of a backward rule that takes accumulators. JAX knows one by its class.
+# The methods of a backward rule that takes accumulators. JAX knows such a rule by its class.
 _ACCUMULATING_METHODS: dict[str, Way] = {"__call__": _traced, "call_with_accums": _traced}
 
 
@@ -99,14 +99,15 @@ def _rule_under(rewriter: Rewriter, rule: Any, way: Way) -> Any:
     if not rule.transforms and hasattr(rule.f, "call_with_accums"):
         own = _with_methods_under(rewriter, rule.f, _ACCUMULATING_METHODS)
         return linear_util.wrap_init(own, debug_info=rule.debug_info)
-    if rule.transforms[:1] == ((way, (rewriter,)),):  # A rule's result is rewritten in its turn.
+    # Do not wrap twice: a rule's result is rewritten in its turn, and may hold a wrapped rule.
+    if rule.transforms[:1] == ((way, (rewriter,)),):
         return rule
     return linear_util.transformation2(way)(rule, rewriter)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Rule:
-    """Unlike a closure, two of these are equal if they wrap the same rule."""
+    """A wrapped rule. Unlike closures, two of these are equal if they wrap the same rule."""
 
     way: Way
     rule: Callable[..., Any]
@@ -143,7 +144,8 @@ def _subclass(rewriter: Rewriter, base: type, ways: tuple[tuple[str, Way], ...])
     def wrapped(name: str, way: Way) -> Callable[..., Any]:
         return lambda *args, **kwargs: way(getattr(base, name), rewriter, *args, **kwargs)
 
-    # JAX looks at which of its base class's methods are overridden, so no other may be.
+    # JAX checks which of its base class's methods are overridden, so only those that already are
+    # may be wrapped.
     overridden = {name for cls in base.__mro__[:-2] for name in vars(cls)}
     methods = {name: wrapped(name, way) for name, way in ways if name in overridden}
     return type(base.__name__, (base,), methods | {"_jaxgpu_rewriter": rewriter})

@@ -11,12 +11,12 @@ _INTEGERS = jnp.integer, jnp.bool
 
 
 def is_array(value: Any) -> bool:
-    """One of JAX's, or a tracer of any type."""
+    """Whether `value` is a JAX array, or a tracer of any type."""
     return isinstance(value, jax.Array | jax.core.Tracer)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
-    """The closed jaxpr of `fn`, and what makes `fn`'s result from that jaxpr's outputs.
+    """The closed jaxpr of `fn`, and a function that rebuilds `fn`'s result from its outputs.
 
     Leaves of the result that are not traced stay as they are.
     """
@@ -38,7 +38,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Sequence[A
 
 
 def converted(value: Any, *kinds: Any) -> Any:
-    """`value`, with its NumPy arrays of these kinds as JAX's.
+    """`value`, with its NumPy arrays of these kinds of dtype converted to JAX arrays.
 
     Lists, dicts and other NumPy arrays are copied, so that no change reaches the caller's. Unlike
     under `jit`, a dict keeps its order.
@@ -58,10 +58,11 @@ def converted(value: Any, *kinds: Any) -> Any:
 
 
 def with_jax_arrays(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls `fn` with its NumPy floats as JAX's.
+    """Calls `fn` with the NumPy floats among its arguments converted to JAX arrays.
 
-    NumPy integers may be a shape or a count, so they stay NumPy's. If `fn` then fails, as it does
-    when a traced value indexes them, it is called again with those as JAX's too, as under `jit`.
+    NumPy integers may be a shape or a count, so they are not converted. If `fn` then fails, as it
+    does when a traced value indexes them, it is called again with those converted too, as under
+    `jit`.
     """
 
     def call(*kinds: Any) -> Any:

@@ -30,7 +30,7 @@ def scan(
     precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[Carry, Any]:
-    """`lax.scan`, in one kernel if the loop is a recurrent cell. So is its backward pass.
+    """`lax.scan`, as one kernel if the loop is a recurrent cell. The backward pass is fused too.
 
     `f` is ordinary JAX code. Any other loop, and every loop on another back end, is `lax.scan`.
     `explain` says which it is, and why.

@@ -18,20 +18,21 @@ from jaxgpu._scan.loop import Equation, Loop, NotACell, Value
 
 Axis: TypeAlias = tuple[Value, int]
 
-MOST_UNITS = 2**18  # In one row of one value.
+MOST_UNITS = 2**18  # The most units in one row of one value.
 _MOST_UNMIXED_UNITS = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """Groups are rows with weights of their own, as under a `vmap` over models."""
+    """Which axes count groups and rows. Groups have their own weights, as in a `vmap` of models."""
 
     group_shape: tuple[int, ...]
     row_shape: tuple[int, ...]
-    places: dict[Axis, int]  # Where an axis of groups or of rows stands in both shapes together.
+    # For each axis of groups or rows, its index in (*group_shape, *row_shape).
+    places: dict[Axis, int]
 
     def unit_shape(self, value: Value) -> tuple[int, ...]:
-        """Its shape in one row."""
+        """The shape of `value` in one row."""
         return tuple(1 if (value, a) in self.places else n for a, n in enumerate(value.shape))
 
     def units(self, value: Value) -> int:
@@ -41,12 +42,12 @@ class Axes:
         return (value, axis) not in self.places
 
     def order(self, value: Value) -> tuple[int | None, ...]:
-        """The axis that it has for each place, if it has one."""
+        """For each axis of (*group_shape, *row_shape), the matching axis of `value`, or None."""
         own = {self.places.get((value, axis)): axis for axis in range(len(value.shape))}
         return tuple(map(own.get, range(len(self.group_shape) + len(self.row_shape))))
 
     def to_rows(self, value: Value, array: jax.Array) -> jax.Array:
-        """From [steps, *value.shape] to [steps, groups, rows, units]. Two of those may be 1."""
+        """From [steps, *value.shape] to [steps, groups, rows, units]. Groups and rows may be 1."""
         order, count = self.order(value), len(self.group_shape)
         rest = [axis for axis in range(len(value.shape)) if axis not in order]
         array = array.transpose(0, *(a + 1 for a in (*order, *rest) if a is not None))
@@ -58,7 +59,7 @@ class Axes:
         return array.reshape(steps, math.prod(groups), math.prod(rows), units)
 
     def from_rows(self, value: Value, array: jax.Array) -> jax.Array:
-        """The inverse, for an array that has every group and row."""
+        """The inverse of `to_rows`, for an array that has every group and row."""
         order = self.order(value)
         rest = [axis for axis in range(len(value.shape)) if axis not in order]
         shape = *self.group_shape, *self.row_shape, *(value.shape[axis] for axis in rest)
@@ -69,7 +70,7 @@ class Axes:
 
 
 class _Classes:
-    """Axes of size 1 belong to no class."""
+    """A union-find of the axes that equations tie together. Axes of size 1 belong to no class."""
 
     def __init__(self) -> None:
         self._parents: dict[Axis, Axis] = {}
@@ -146,12 +147,16 @@ def _transposition(loop: Loop) -> Equation | None:
 
 
 def _candidates(loop: Loop, classes: _Classes) -> list[Axis]:
-    """The classes that every product and reduction has. A row without one would repeat its work."""
+    """The classes that may be rows: the largest carry's, if every product and reduction has them.
+
+    A product or a reduction that lacked such a class would be repeated in every row.
+    """
     traded = [_operand(e).value for e in loop.equations if e.name == operations.PRODUCT]
     traded += [e.operands[0] for e in loop.equations if e.name in operations.REDUCTIONS]
     largest = classes.of(max(loop.carries, key=lambda carry: carry.size))
     if not traded and largest and (last := largest[-1])[0].shape[last[1]] <= _MOST_UNMIXED_UNITS:
-        largest.pop()  # Then neighbouring threads have neighbouring values.
+        # Keep the last axis as units, so that neighbouring threads have neighbouring values.
+        largest.pop()
     return [c for c in dict.fromkeys(largest) if all(c in classes.of(v) for v in traded)]
 
 
@@ -204,7 +209,7 @@ def _changed_axes(equation: Equation) -> set[int]:
 
 
 def _untouched_by_reshape(before: Sequence[int], after: Sequence[int]) -> list[tuple[int, int]]:
-    """An axis survives if it keeps its size, and has as many elements behind it."""
+    """Pairs the axes that a reshape keeps: those with the same size and as many elements behind."""
 
     def marks(shape: Sequence[int]) -> dict[tuple[int, int], int]:
         return {(size, math.prod(shape[axis:])): axis for axis, size in enumerate(shape)}

@@ -21,11 +21,14 @@ from jaxgpu._scan.memory import Memory, Written
 from jaxgpu._scan.nodes import Nodes, filled, positions
 from jaxgpu._scan.segments import Segments, Units, grid
 
-# It yields requests and is sent their nodes. Recursion would overflow the stack in a long step.
+# A generator that yields requests for operands, is sent their nodes, and returns its own node.
+# Recursion would overflow the stack in a long step.
 Answer: TypeAlias = Generator[tuple[Value, Units], ir.Node, ir.Node]
 
-_MOST_REPEATED_WEIGHTS = 2**16  # Up to here, repeating columns is cheaper than an exchange.
-_MOST_SPELLED_TERMS = 8  # A reduction of so few scattered units is written out.
+# Up to this many repeated weights, repeating columns is cheaper than an exchange.
+_MOST_REPEATED_WEIGHTS = 2**16
+# A reduction of at most this many scattered units is written out term by term.
+_MOST_SPELLED_TERMS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Built:
     loop: Loop
     cell: ir.Cell
     memory: Memory
-    readers: list[Callable[[Written], jax.Array]]  # For the last carries, and then the ys.
+    # These read the results from the cell's outputs: the last carries, and then the ys.
+    readers: list[Callable[[Written], jax.Array]]
 
     def run(
         self,
@@ -78,7 +82,7 @@ class _Builder:
         for y in loop.ys:
             parts = [(units, self.ask(y, units)) for units in self.segments.of(y)]
             readers.append(self.memory.store(y, parts, has_steps=True))
-        for state, carry, units in self.pending:  # It may grow.
+        for state, carry, units in self.pending:  # `ask` may append to this list.
             updates[state] = self.ask(loop.updates[loop.carries.index(carry)], units)
         sizes = loop.length, math.prod(self.axes.group_shape), math.prod(self.axes.row_shape)
         cell = ir.Cell(updates, tuple(self.memory.stores), *sizes, loop.reverse)
@@ -106,7 +110,8 @@ class _Builder:
     def _answer(self, value: Value, units: Units) -> Answer:
         equation = value.equation
         if value in self.states and self.axes.units(value) == 1:
-            # Every thread that wants a row's one number keeps it, which spares an exchange.
+            # If a carry is one number a row, every thread that reads it keeps a copy, which spares
+            # an exchange.
             state = self._state(value, units)
             self.pending.append((state, value, units))
             return state
@@ -183,7 +188,7 @@ class _Builder:
     def _product(self, dot: Equation, units: Units) -> Answer:
         operand, weights = products.sides(dot)
         x, y, batch = operand.value, dot.result, range(len(operand.batch))
-        # An axis that only the operand has, and that is not rows, is heads that share weights.
+        # A free axis of the operand that does not count rows is taken as heads that share weights.
         head, heads = self._labels(y, [*batch, *operand.free.values()])
         head_in, _ = self._labels(x, [*operand.batch, *operand.free])
         depth, depths = self._labels(x, operand.contracted)
@@ -218,7 +223,10 @@ class _Builder:
         )
 
     def _by_runs(self, value: Value, labels: Units, count: int) -> list[Units]:
-        """Its segments, each sorted into one equal run for every label. Failing that, all of it."""
+        """The segments of `value`, each sorted into one equal run for every label.
+
+        If some segment has no such order, the result is one segment with all the units.
+        """
         found = [own[np.argsort(labels[own], stable=True)] for own in self.segments.of(value)]
         is_even = all(_is_by_runs(labels[own], count) for own in found)
         return found if is_even else [np.argsort(labels, stable=True)]

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _MOST_TERMS = 24
 _MOST_LEVELS = 16
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "mul": ()}  # Of each argument in the result.
+# The operations that can be expanded, with the sign of each argument in the result.
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "mul": ()}
 
 
 class Term(NamedTuple):
@@ -34,7 +35,7 @@ class Expansion:
         self._uniform: dict[ir.Node, bool] = {}
 
     def terms(self) -> list[Term] | None:
-        """Those that add up to the whole, or None if it is no such sum."""
+        """The terms that add up to the whole, or None if it cannot be expanded so."""
         if self._whole.dtype != np.float32 or not self._whole.depth:
             return None
         for node in ir.ancestors([self._whole]):
@@ -57,7 +58,8 @@ class Expansion:
             return [Term((node,), ())]
         if not isinstance(node, ir.Map) or not levels:
             return None
-        if node.operation in operations.NARROWING.values():  # Leaving it out only adds accuracy.
+        # Leaving out a rounding to 16 bits only adds accuracy.
+        if node.operation in operations.NARROWING.values():
             return self._of(node.arguments[0], levels - 1)
         if node.operation not in _SIGNS:
             return None

@@ -28,7 +28,7 @@ def unchanged(site: LoopSite) -> list[int]:
 
 
 def flatten(site: LoopSite, avals: Sequence[Any], given: Collection[int] = ()) -> Loop:
-    """A carried key becomes its two words.
+    """The scan as a flat `Loop`, in which a carried random key is its two uint32 words.
 
     The carries that are `unchanged` become the last consts, and those that are `given` the last xs.
     """
@@ -47,7 +47,8 @@ def flatten(site: LoopSite, avals: Sequence[Any], given: Collection[int] = ()) -
     consts = [Value(a.shape, a.dtype, Level.FIXED) for a in const_types]
     xs = [Value(a.shape, a.dtype, Level.PER_STEP) for a in x_types]
     carries, operands, fixed = [], [], unchanged(site)
-    # Wrapping and unwrapping are blamed on the step's first equation, and cannot be at fault.
+    # Wrapping and unwrapping keys needs an origin for messages. It cannot be at fault, so the
+    # step's first equation serves.
     first = Equation(site.primitive, (), {}, tuple(body.eqns[:1]))
     if not first.origin:
         raise NothingToFuse("its step computes nothing")

@@ -18,21 +18,24 @@ if TYPE_CHECKING:
 
 # What each of XLA's small kernels adds to an unrolled loop. A reduction often shares one.
 _KERNEL_MICROSECONDS, _REDUCTION_MICROSECONDS = 1.8, 1.1
-_STACKING_MICROSECONDS = 0.3  # For each array with steps, beyond an input and an output.
+# What each array with steps adds to a step, beyond one input and one output.
+_STACKING_MICROSECONDS = 0.3
 _STREAMING_DOUBT = 1.5  # Plans that stream weights took from 0.8 to 2.2 times their estimates.
-_SHARE_OF_PEAK = 0.6  # That XLA's large products and copies reach.
-_SHARE_FROM_CACHE = 1.5  # Of memory's rate.
-_MOST_TIME = 0.8  # Of the scan's. The estimates are rough.
+_SHARE_OF_PEAK = 0.6  # The share of the peak rate that XLA's large products and copies reach.
+_SHARE_FROM_CACHE = 1.5  # Weights in L2 are read at this multiple of memory's peak rate.
+# A fused loop may take this share of the scan's time, since the estimates are rough.
+_MOST_TIME = 0.8
 _CACHE_BYTES = 24 * 2**20  # Weights up to this size are taken to stay in L2.
 
-# An array for all steps may always be this large, or this many times the loop's xs and ys.
+# Fusing may hold an array for all steps if it is within FREE_STACK_BYTES for each device, or within
+# STACK_FACTOR times the size of the loop's xs and ys.
 FREE_STACK_BYTES, STACK_FACTOR = 2**30, 4
 
 
 def why_not(
     program: Program, stacked_bytes: int, card: Card, device: Device, devices: int
 ) -> str | None:
-    """None if it should be fused. `stacked_bytes` is the size of the scan's own xs and ys."""
+    """Why not to fuse the loop, or None. `stacked_bytes` is the size of the scan's xs and ys."""
     largest = max(loop.motion.largest_stack_bytes() for loop in program.loops)
     if largest > max(FREE_STACK_BYTES * devices, STACK_FACTOR * stacked_bytes):
         return f"fusing it would hold an array of {largest / 2**30:.1f} GiB for all steps at once"
@@ -47,7 +50,8 @@ def why_not(
 
 def fused_microseconds(cell: ir.Cell, card: Card, device: Device) -> float:
     plan, cycles = min(planner.plans(cell, device), key=lambda priced: priced[1])
-    streamed, matrices = 0, 1  # A strand's estimate has the weights that it reads again.
+    # A strand's estimate already includes the weights that it reads again.
+    streamed, matrices = 0, 1
     if isinstance(plan, Plan):
         streamed = plan.streamed_bytes * plan.layout.blocks * cell.groups
         matrices = len(plan.products)
@@ -59,10 +63,10 @@ def fused_microseconds(cell: ir.Cell, card: Card, device: Device) -> float:
 
 
 def scan_microseconds(cell: ir.Cell, card: Card) -> float:
-    """For a scan that is unrolled, and whose other work has been moved out as ours has."""
+    """The time of an unrolled `lax.scan`, with the same work moved out of it as out of our loop."""
     products = [node for node in cell.nodes if isinstance(node, ir.Product)]
     stages = len({node.depth for node in products})
-    # XLA multiplies a single row in the kernel that has the rest of the stage.
+    # A stage has a kernel for its products and one for the rest. With one row, XLA fuses the two.
     kernels = max(1, stages * (2 if cell.rows > 1 else 1))
     stacked = sum(array.has_steps for array in (*cell.inputs, *cell.outputs))
     starting = kernels * _KERNEL_MICROSECONDS + max(0, stacked - 2) * _STACKING_MICROSECONDS

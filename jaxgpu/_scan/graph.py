@@ -13,11 +13,11 @@ from jaxgpu._scan.loop import Equation, Level, NotACell, Value
 
 MOST_EQUATIONS = 20_000
 
-# It returns what replaces an equation's results, or None to keep the equation.
+# A rule returns the values that replace an equation's results, or None to keep the equation.
 Rule: TypeAlias = Callable[["Graph", Equation], Sequence[Value] | None]
 
 # Primitives that only call a jaxpr, and the parameter that holds it. Derivatives have been taken by
-# the time that a loop is compiled, so a custom rule has no more to say.
+# the time that a loop is compiled, so custom derivative rules can be ignored.
 _CALLS = {
     **dict.fromkeys(
         ("jit", "composite", "remat2", "checkpoint", "eval_jaxpr"), ("jaxpr", "call_jaxpr")
@@ -32,7 +32,7 @@ _SHARDINGS = "sharding", "out_sharding"
 
 class Graph:
     def __init__(self, rules: Callable[[str], Sequence[Rule]] = lambda name: ()) -> None:
-        """`rules` gives those for a primitive's name."""
+        """`rules` maps a primitive's name to the rules to try on its equations."""
         self._rules = rules
         self._made: dict[Any, Sequence[Value]] = {}
         self._count = 0
@@ -44,7 +44,7 @@ class Graph:
         return self._inline(jaxpr, operands, within, is_the_users=True)
 
     def call(self, fn: Callable[..., Any], *operands: Value, instead_of: Equation) -> list[Value]:
-        """The results of a function of ours. `instead_of` answers for its equations."""
+        """Inlines a function of ours. Messages blame its equations on `instead_of`."""
         types = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in operands]
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             jaxpr = jax.make_jaxpr(fn)(*types)
@@ -120,7 +120,7 @@ def _is_a_dot(site: deferred.Site) -> bool:
 
 
 def is_plain_array(aval: Any) -> bool:
-    """Its sizes are known, and it is no partial sum."""
+    """Whether `aval` is an array of known sizes, and neither float0 nor a partial sum."""
     return (
         isinstance(aval, jax.core.ShapedArray)
         and aval.dtype != jax.dtypes.float0

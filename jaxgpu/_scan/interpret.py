@@ -1,4 +1,4 @@
-"""Runs a cell as plain JAX, in float32. It says what each node means."""
+"""Runs a cell as plain JAX, in float32. This is the reference for what each node means."""
 
 from collections.abc import Mapping
 from typing import Any

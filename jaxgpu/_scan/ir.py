@@ -45,7 +45,7 @@ class Lattice:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
-    """An array in memory, of shape [steps, groups, rows, width]. It may lack the first three."""
+    """An array in memory, [steps, groups, rows, width]. Any of the first three may have size 1."""
 
     dtype: np.dtype[Any]
     width: int
@@ -59,7 +59,8 @@ class Node:
     width: int
     dtype: np.dtype[Any]
     serial: int = dataclasses.field(default_factory=_serials.__next__, kw_only=True)
-    # How many exchanges must come before it in a step, and whether it is the same in every step.
+    # `depth` is how many exchanges a step needs before the node's value is known. `is_fixed` says
+    # that the value is the same in every step.
     depth: int = dataclasses.field(init=False)
     is_fixed: bool = dataclasses.field(init=False)
 
@@ -107,7 +108,7 @@ class Map(Node):
 
     @property
     def instructions(self) -> int:
-        """Roughly, for one unit."""
+        """Roughly how many instructions it takes for one unit."""
         is_coarse = self.operation in operations.COARSE and self.option
         return 3 if is_coarse else operations.ELEMENTWISE.get(self.operation, 2)
 
@@ -159,7 +160,7 @@ class Reduce(Node):
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """Into an array with steps it writes at every step, and otherwise after the last."""
+    """Writes a node: at every step if the array has steps, and otherwise after the last step."""
 
     node: Node
     array: Array
@@ -177,7 +178,7 @@ class Cell:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """In an order that can be run."""
+        """All the cell's nodes, each after its operands."""
         roots = (*self.updates, *self.updates.values(), *(store.node for store in self.stores))
         return ancestors((*roots, *(state.initial for state in self.updates)))
 

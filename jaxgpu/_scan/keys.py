@@ -44,7 +44,7 @@ def _folded(words: jax.Array, number: jax.Array) -> jax.Array:
 
 
 def _on_words(fn: Callable[..., jax.Array]) -> Rule:
-    """The rule that makes a carried key from `fn(equation, ...)`, with each key as its words."""
+    """A rule that computes a carried key as `fn(equation, ...)`, which sees keys as their words."""
 
     def rule(graph: Graph, equation: Equation) -> Sequence[Value] | None:
         if not (equation.result.is_carried and is_default(equation.result)):
@@ -65,7 +65,7 @@ def _unwrap(graph: Graph, equation: Equation) -> Sequence[Value] | None:
 
 
 def _split(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """Key i of a split is `fold_in(key, i)`, unless JAX is set to its older way."""
+    """Key i of a split is `fold_in(key, i)`, unless `jax_threefry_partitionable` is off."""
 
     def split(equation: Equation, words: jax.Array) -> jax.Array:
         numbers = jnp.arange(math.prod(equation.params["shape"]), dtype=np.uint32)

@@ -58,8 +58,9 @@ class Equation:
     primitive: core.Primitive
     operands: tuple[Value, ...]
     params: dict[str, Any]
-    origin: tuple[core.JaxprEqn, ...]  # The user's equation, after the calls that held it.
-    products: Rewriter | None = None  # The `with_precision` that it stood under.
+    # The calls that held the user's equation, outermost first, and then that equation.
+    origin: tuple[core.JaxprEqn, ...]
+    products: Rewriter | None = None  # The rewriter of the `with_precision` around it, if any.
     results: tuple[Value, ...] = ()
     serial: int = dataclasses.field(default_factory=_serials.__next__)
 
@@ -80,7 +81,7 @@ class Equation:
         return new
 
     def run(self, *arrays: Any, **changes: Any) -> list[Any]:
-        """In plain JAX."""
+        """Applies the primitive to `arrays` in plain JAX. `changes` override its parameters."""
         arrays = tuple(_sharding.vary_together({str(i): x for i, x in enumerate(arrays)}).values())
         bind = functools.partial(self.primitive.bind, **(self.params | changes))
         mesh = jax.sharding.get_abstract_mesh()
@@ -91,7 +92,7 @@ class Equation:
         return list(results) if self.primitive.multiple_results else [results]
 
     def describe(self) -> str:
-        """As in "the reduce_sum over axis 0 at model.py:41"."""
+        """Names the equation for a message, as in "the reduce_sum over axis 0 at model.py:41"."""
         axes = self.origin[-1].params.get("axes", ())
         over = f" over {'axis' if len(axes) == 1 else 'axes'} {', '.join(map(str, axes))}"
         name = self.origin[-1].params.get("site", self.origin[-1]).primitive.name
@@ -134,7 +135,7 @@ class Loop:
         return collections.Counter((*operands, *self.updates, *self.ys))
 
     def run(self, consts: Sequence[Any], init: Sequence[Any], xs: Sequence[Any]) -> Any:
-        """By `lax.scan`. It returns the last carries and the stacked ys."""
+        """Runs the loop by `lax.scan`, and returns the last carries and the stacked ys."""
 
         def step(carries: Any, x: Any) -> Any:
             inputs = (*self.consts, *self.carries, *self.xs)
@@ -165,7 +166,7 @@ class Loop:
 
 
 def equations_of(values: Iterable[Value], known: Container[Value] = ()) -> list[Equation]:
-    """Those that compute `values` from the inputs and from `known`, in an order that can be run."""
+    """The equations that compute `values` from the inputs and `known`, in a runnable order."""
     found: set[Equation] = set()
     pending = list(values)
     while pending:

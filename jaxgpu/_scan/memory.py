@@ -32,7 +32,10 @@ class Memory:
         return self._makers[array](given)
 
     def load(self, value: Value, units: Units) -> tuple[ir.Array, ir.Lattice]:
-        """Units that lie on no lattice are gathered by XLA beforehand."""
+        """The array and the places from which to load these units.
+
+        If the units form no lattice, XLA gathers them beforehand.
+        """
         axes, lattice = self._axes, ir.Lattice.of(units)
         order, count = axes.order(value), len(axes.group_shape)
         has_steps = value.level is Level.PER_STEP
@@ -57,7 +60,7 @@ class Memory:
         return self._add(value, array, lambda given: given[value].reshape(1, 1, 1, -1))
 
     def weights(self, side: products.Side, heads: Units, columns: Units, depths: Units) -> ir.Array:
-        """The matrix with a row for each of these columns of these heads, and only these depths."""
+        """The weights whose row i is column `columns[i]` of head `heads[i]`, at `depths` only."""
         axes, value = self._axes, side.value
         groups = axes.order(value)[: len(axes.group_shape)]
         has_groups = any(axis is not None for axis in groups)
@@ -81,7 +84,7 @@ class Memory:
     def store(
         self, value: Value, parts: Sequence[tuple[Units, ir.Node]], has_steps: bool
     ) -> Callable[[Written], jax.Array]:
-        """Has the cell write a value's segments, and returns what reads the value back."""
+        """Has the cell write a value's segments. Returns a function that reads the value back."""
         assert value.dtype in operations.DTYPES
         array = ir.Array(value.dtype, self._axes.units(value), has_steps, True, True)
         order = np.arange(array.width)

@@ -33,14 +33,17 @@ _CHEAP = {"add", "add_any", "convert_element_type", "logistic", "mul", "neg", "n
 
 @dataclasses.dataclass(frozen=True)
 class Motion:
-    """`inner` is what remains of `loop`. Each use of an outside value has an input of its own."""
+    """`loop` with work moved out, which leaves `inner`.
+
+    Each use of a value from outside `inner` has an input of its own.
+    """
 
     loop: Loop
     inner: Loop
-    sources: dict[Value, Value]  # For each of the inner loop's consts and xs.
-    states: tuple[int, ...]  # The carries that the inner loop has.
-    summed: tuple[Value, ...]  # What its further carries add up.
-    stored: tuple[Value, ...]  # What its ys stand for.
+    sources: dict[Value, Value]  # The value of `loop` behind each of `inner`'s consts and xs.
+    states: tuple[int, ...]  # The indices of the carries that `inner` keeps.
+    summed: tuple[Value, ...]  # The values that `inner` adds up, in carries after the states.
+    stored: tuple[Value, ...]  # The values of `loop` that `inner` gives as its ys.
     sums: dict[int, Value]
     moved: list[Equation]
 
@@ -51,7 +54,7 @@ class Motion:
         xs: Sequence[Any],
         run_inner: Callable[..., Any],
     ) -> tuple[list[Any], list[Any]]:
-        """Like `Loop.run`. `run_inner` takes the place of the inner loop's."""
+        """Like `Loop.run`. `run_inner` is called in place of `inner.run`."""
         loop, inner = self.loop, self.inner
         known = dict(zip((*loop.consts, *loop.xs), (*consts, *xs), strict=True))
 
@@ -89,7 +92,7 @@ class Motion:
         return count(self.loop) - count(self.inner)
 
     def largest_stack_bytes(self) -> int:
-        """Of the arrays that now exist for all steps at once."""
+        """The size of the largest array that moving work makes exist for all steps at once."""
         values = [v for equation in self.moved for v in equation.results] + list(self.stored)
         sizes = (v.size * v.dtype.itemsize for v in values if v.level is not Level.FIXED)
         return self.loop.length * int(max(sizes, default=0))
@@ -108,7 +111,7 @@ def states_of(loop: Loop) -> list[int]:
 
 
 def autonomous(loop: Loop) -> list[int]:
-    """The keys, counters and clocks among the states, if they need none of the others."""
+    """The keys, counters and clocks among the states, if they need no other kind of state."""
 
     def needs(i: int) -> set[int]:
         update = loop.updates[i]
@@ -181,7 +184,7 @@ def _check_moved(equation: Equation) -> None:
 
 
 def _keep_outputs(wanted: Sequence[Value], inside: set[Equation]) -> None:
-    """Elementwise work, and the joining of pieces, on the way from the states to what is wanted."""
+    """Adds to `inside` the elementwise work, pads and concatenations from states to `wanted`."""
     for equation in equations_of(wanted):
         carried = [v for v in equation.operands if v.is_carried]
         if not carried or not all(v.equation is None or v.equation in inside for v in carried):
@@ -195,7 +198,7 @@ def _keep_outputs(wanted: Sequence[Value], inside: set[Equation]) -> None:
 
 
 def _keep_inputs(updates: Sequence[Value], inside: set[Equation]) -> None:
-    """Regrouping and the cheapest arithmetic, on the way from the inputs to the states."""
+    """Adds to `inside` the regrouping and the cheapest arithmetic between inputs and states."""
     pending = [*updates, *(v for equation in inside for v in _elements_read(equation))]
     while pending:
         value = pending.pop()
@@ -209,7 +212,7 @@ def _keep_inputs(updates: Sequence[Value], inside: set[Equation]) -> None:
 
 
 def _elements_read(equation: Equation) -> Sequence[Value]:
-    """Its operands, but for weights and tables."""
+    """The operands of `equation`, other than weights and look-up tables."""
     if equation.name in (operations.PRODUCT, operations.LOOK_UP):
         return [v for v in equation.operands if v.is_carried]
     return equation.operands

@@ -13,7 +13,7 @@ from jaxgpu._scan.segments import Units
 
 N = TypeVar("N", bound=ir.Node)
 
-MOST_NODES = 3000  # NVRTC takes a few seconds for so many.
+MOST_NODES = 3000  # NVRTC takes a few seconds to compile this many.
 _LAST = 2**22 - 1  # Beyond any position in a row. A float32 holds twice this exactly.
 
 
@@ -48,7 +48,7 @@ class Nodes:
         return self.make(ir.Map, arguments[0].width, dtype, operation, arguments, option)
 
     def fold(self, operation: str, nodes: Sequence[ir.Node]) -> ir.Node:
-        """The latest to be known comes last. A term that is zero, such as a pad's, is left out."""
+        """Combines nodes by `operation`, the deepest last. A sum omits zeros, such as a pad's."""
         if operation == "add":
             nodes = [n for n in nodes if not isinstance(n, ir.Constant) or n.value] or nodes[:1]
         result, *rest = sorted(nodes, key=lambda node: node.depth)
@@ -57,7 +57,7 @@ class Nodes:
         return result
 
     def merge(self, parts: Sequence[tuple[Any, ir.Node]]) -> ir.Node:
-        """Each node where its mask is true, and the first wherever no other is."""
+        """Selects each node where its mask is true, and the first wherever no other mask is."""
         (_, result), *rest = parts
         for mask, node in rest:
             result = self.map("select_n", node.dtype, self.table(mask), result, node)
@@ -87,7 +87,10 @@ class Nodes:
         return self.fold("add", sums)
 
     def ranked(self, node: ir.Node, positions: Units) -> ir.Node:
-        """Pairs whose greatest is at the argmax. The first of equals wins, and a NaN beats all."""
+        """(value, tie-breaker) pairs whose maximum is at the argmax.
+
+        The first of equal values wins, and a NaN beats every number.
+        """
         is_nan = self.map("ne", np.bool, node, node)
         value = self.map(
             "select_n", np.float32, is_nan, node, self.constant(node.width, np.float32(np.inf))
@@ -109,7 +112,7 @@ class Nodes:
         )
 
     def rearranged(self, parts: Sequence[tuple[Units, ir.Node]], units: Units) -> ir.Node:
-        """Some units of a value, from the segments in which it is at hand."""
+        """A node with these `units` of a value, given the value's segments and their nodes."""
         moved = []
         for own, node in parts:
             if (mask := np.isin(units, own)).any():

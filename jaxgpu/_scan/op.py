@@ -28,7 +28,7 @@ class Config:
     op: str
     implementation: Implementation
     cell: ir.Cell
-    device: Device  # The one to plan for.
+    device: Device  # The device to plan for.
     for_export: bool = False
 
     @property
@@ -41,7 +41,7 @@ class Config:
         return inputs | {array: f"out{i}" for i, array in enumerate(self.cell.outputs)}
 
     def cell_for(self, operands: Avals) -> ir.Cell:
-        """A shard has fewer groups or rows. The first states have them all."""
+        """The cell, resized for a shard's operands. The initial states have every group and row."""
         groups, rows = (max(x.shape[axis] for x in operands.values()) for axis in (1, 2))
         return self.cell.resized(groups, rows)
 
@@ -69,12 +69,12 @@ def _reference(operands: Arrays, results: Names, config: Config) -> Arrays:
 
 
 def fits(config: Config) -> jax.Array:
-    """Whether whatever runs an exported program can run this cell's kernel."""
+    """Whether the library and the GPU that run an exported program can run this cell's kernel."""
     return scan.fits(_needs_of(_plan_of(config.cell, config), config.device))
 
 
 def _needs_of(plan: AnyPlan, device: Device) -> scan.Needs:
-    if isinstance(plan, StrandPlan):  # It is planned again for whichever GPU it meets.
+    if isinstance(plan, StrandPlan):  # A strand is planned again on the GPU that runs it.
         return scan.Needs(loader.extension().HEADERS)
     return scan.Needs(
         headers=loader.extension().HEADERS,

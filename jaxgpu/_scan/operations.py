@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxgpu._scan.loop import Equation, is_float
 
-# Each has a namesake in cc/scan/device/math.cuh. The number is roughly its instructions.
+# Each has a function in cc/scan/device/math.cuh, with this name and a trailing underscore. The
+# number is roughly how many instructions it takes.
 ELEMENTWISE = {
     **dict.fromkeys(("abs", "add", "and", "mul", "neg", "not", "or", "sub", "xor"), 1),
     **dict.fromkeys(("eq", "ge", "gt", "is_finite", "le", "lt", "ne", "select_n"), 1),
@@ -22,13 +23,14 @@ ELEMENTWISE = {
 }
 # These have a quicker form, for results that are meant to have 16 bits.
 COARSE = {"exp", "tanh"}
-# Those that the compiler adds. These round a float32 to a 16-bit type, and hold it as float32.
+# Operations that only the compiler adds. They round a float32 to a 16-bit type, and hold the result
+# as float32.
 NARROWING = {"bfloat16": "round_to_bfloat16", "float16": "round_to_float16"}
 # An argmax is a maximum of pairs: a value, and what breaks a tie. Complex numbers order like that.
 RANKED = np.dtype(np.complex64)
 SUMS = "add", "add_any"
 REGROUPING = {"broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "transpose"}
-# With the elementwise operation that each repeats.
+# Each reduction, with the elementwise operation that it repeats.
 REDUCTIONS = {
     "argmax": "max",
     "reduce_and": "and",
@@ -38,7 +40,7 @@ REDUCTIONS = {
     "reduce_prod": "mul",
     "reduce_sum": "add",
 }
-# Those that read a fixed array whole.
+# The primitives that read the whole of a fixed array: weights, or a table.
 PRODUCT, LOOK_UP = "dot_general", "jaxgpu_look_up"
 
 DTYPES = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16, np.int32, np.uint32, np.bool)))

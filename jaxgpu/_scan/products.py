@@ -1,4 +1,4 @@
-"""The form of a product in a step, and rules that part its carried work from the rest."""
+"""The form of a product in a step, and rules that separate its carried work from the rest."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ class Side:
     value: Value
     contracted: tuple[int, ...]
     batch: tuple[int, ...]  # These are the result's first axes.
-    free: dict[int, int]  # Each of the others, with its axis in the result.
+    free: dict[int, int]  # Each remaining axis, mapped to its axis in the result.
 
 
 def sides(dot: Equation) -> tuple[Side, Side]:
-    """The operand that changes more often comes first. The other is the weights."""
+    """The two sides of a product: first the operand that changes more often, then the weights."""
     contracted, batch = dot.params["dimension_numbers"]
     found, next_axis = [], len(batch[0])
     for i, value in enumerate(dot.operands):
@@ -58,7 +58,7 @@ def _multiply(dot: Equation, operand: jax.Array, weights: jax.Array) -> Any:
 
 
 def _of_integers(graph: Graph, dot: Equation) -> Sequence[Value] | None:
-    """Spikes times weights, for one. The operand that is no float is converted first."""
+    """If just one operand is a float, as in spikes times weights, converts the other to float."""
     if not is_float(dot.result) or sum(map(is_float, dot.operands)) != 1:
         return None
     (dtype,) = (value.dtype for value in dot.operands if is_float(value))
@@ -73,7 +73,10 @@ def _of_integers(graph: Graph, dot: Equation) -> Sequence[Value] | None:
 
 
 def _of_two_vectors(graph: Graph, dot: Equation) -> Sequence[Value] | None:
-    """In a dot product of two of a row's vectors, or in a scaling, neither side is weights."""
+    """Rewrites a product that has no weights as an elementwise product and a sum.
+
+    That is a dot product of two of a row's vectors, or a scaling.
+    """
     large, small = sorted(sides(dot), key=lambda side: -side.value.size)
     if small.free or (large.free and large.contracted) or not is_float(dot.result):
         return None

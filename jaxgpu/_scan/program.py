@@ -31,10 +31,14 @@ class Fused:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """Keys and counters get a loop of their own, first. What follows from them needs no carry."""
+    """A scan as one or two fused loops.
+
+    Keys and counters get a loop of their own, first, so that what is computed from them needs no
+    carry in the main loop.
+    """
 
     site: LoopSite
-    autonomous: list[int]  # Among the carries.
+    autonomous: list[int]  # The indices of the carries that get a loop of their own.
     loops: tuple[Fused, ...]
 
     @property

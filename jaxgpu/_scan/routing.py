@@ -22,15 +22,15 @@ from jaxgpu._scan.loop import Equation, NotACell, NothingToFuse
 from jaxgpu._scan.program import Program, analyse
 from jaxgpu.ffi import loader
 
-_ON_REQUEST = "_on_request"  # It ends the mark of a loop under implementation="jax".
+_ON_REQUEST = "_on_request"  # The suffix of the mark on a loop under implementation="jax".
 
 
 @dataclasses.dataclass(frozen=True)
 class Scans(Rewriter):
-    products: Products | None  # For the steps' products, if a precision was given.
+    products: Products | None  # Rewrites the steps' products, if a precision was given.
     implementation: Implementation
     enters_steps: bool  # Whether loops within a step are fused too.
-    is_derived: bool = False  # Whether the loops are what JAX's rules made of the user's.
+    is_derived: bool = False  # Whether the loops come from JAX's rules, applied to the user's loop.
     is_backward: bool = False
 
     follows_hidden_work = False
@@ -45,7 +45,7 @@ class Scans(Rewriter):
         return windows.with_places_inside(steady.as_constants(equations))
 
     def replace(self, equation: core.JaxprEqn) -> Any:
-        """A loop that is no cell stays JAX's own, so nothing about it changes."""
+        """Defers a scan that is a cell. Any other stays JAX's own scan, marked for `explain`."""
         if equation.primitive is not core.primitives.scan_p:
             return None
         body = equation.params["jaxpr"]
@@ -54,7 +54,8 @@ class Scans(Rewriter):
         equation = equation.replace(params=equation.params | {"jaxpr": body})
         if self.implementation == "jax":
             return kinds.marked(equation, self.name + _ON_REQUEST)
-        # A loop of tangents may hold what only its transpose can run, so it is judged at the end.
+        # A loop of tangents may hold operations that run only once transposed, so a derived loop is
+        # not judged until lowering.
         if not self.is_derived and (refusal := _refusal(equation)):
             self._object(refusal)
             return kinds.marked(equation, self.name)

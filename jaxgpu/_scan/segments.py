@@ -76,7 +76,9 @@ class Segments:
         links = [(e.result, read) for e, own in self.reads.items() for read in own]
         for carry, update in zip(loop.carries, loop.updates, strict=True):
             links.append((carry, Read(update, np.arange(axes.units(carry)))))
-        # A shift of the state would part every unit from every other, a few in each round.
+        # If a step shifts its state, each round splits off a few more units, until every unit is
+        # alone. So if there are too many segments, try without the links between steps, and then
+        # with no links.
         for chosen in (links, links[: -len(loop.carries)], []):
             self._labels: dict[Value, Units] = {}
             if self._settle(chosen):
@@ -92,8 +94,9 @@ class Segments:
         return self._labels[value]
 
     def _settle(self, links: list[tuple[Value, Read]]) -> bool:
-        """Whether it ends within the limit."""
-        # A unit that is read several times cannot follow all its readers.
+        """Refines the segments until none changes. False if a value exceeds MOST_SEGMENTS."""
+        # Cuts also pass back from a result to its operand, unless a unit is read several times: it
+        # could not share a segment with all its readers.
         returning = [
             (y, read) for y, read in links if read.operand.is_carried and _once(read.units)
         ]

@@ -1,4 +1,4 @@
-"""Rules that say the many primitives of a step in terms of the few that later passes know."""
+"""Rules that rewrite the many primitives of a step in terms of the few that later passes know."""
 
 import functools
 import math
@@ -109,7 +109,7 @@ def _power(graph: Graph, equation: Equation) -> Sequence[Value] | None:
 
 
 def _position_of_extreme(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """What remains is an argmax of floats, that gives int32."""
+    """Rewrites a carried argmin or argmax as the one form that cells have: floats to int32."""
     (x,), (axis,), dtype = equation.operands, equation.params["axes"], equation.result.dtype
     if not x.is_carried or (equation.name == "argmax" and is_float(x) and dtype == np.int32):
         return None
@@ -171,7 +171,7 @@ def _dynamic_slice(graph: Graph, equation: Equation) -> Sequence[Value] | None:
 
 
 def _cond(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """Every branch is computed, as under `vmap`."""
+    """A cond on carried values computes every branch and selects, as under `vmap`."""
     if not any(v.is_carried for v in equation.operands):
         return None
     which, *operands = equation.operands
@@ -183,7 +183,7 @@ def _cond(graph: Graph, equation: Equation) -> Sequence[Value] | None:
 
 
 def _short_loop(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """A few steps within a step, such as an integrator's, are written out."""
+    """Unrolls a short scan within a step, such as an integrator's."""
     site = equation.params.get("site", equation)
     if site.primitive.name != "scan" or not any(v.is_carried for v in equation.operands):
         return None
@@ -210,14 +210,14 @@ def _short_loop(graph: Graph, equation: Equation) -> Sequence[Value] | None:
 
 
 def empty(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """An empty array depends on nothing."""
+    """Replaces empty results by constants, so that they depend on nothing."""
     if any(value.size or is_key(value) for value in equation.results):
         return None
     return [graph.constant(np.zeros(value.shape, value.dtype), value) for value in equation.results]
 
 
 def own_op(graph: Graph, equation: Equation) -> Sequence[Value] | None:
-    """One of jaxgpu's ops is its plain-JAX reference."""
+    """Replaces one of jaxgpu's ops on carried values by its plain-JAX reference."""
     op, params = equation.primitive, equation.params
     if not isinstance(op, Op):
         return None

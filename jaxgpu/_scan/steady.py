@@ -17,7 +17,7 @@ from jaxgpu._scan.graph import is_plain_array
 
 
 class _Recipe(NamedTuple):
-    """What makes one step's value of a stacked result."""
+    """A jaxpr and its operands, which compute the value that a stacked result has at each step."""
 
     jaxpr: core.Jaxpr
     operands: list[Any]
@@ -47,7 +47,7 @@ def _is_plain(scan: core.JaxprEqn) -> bool:
 
 
 def _recipe(scan: core.JaxprEqn, result: int) -> _Recipe | None:
-    """None if that result depends on the step."""
+    """The recipe for the scan's result with this index, or None if that depends on the step."""
     wanted = [i == result for i in range(len(scan.outvars))]
     jaxpr, used = pe.dce_jaxpr(scan.params["jaxpr"].jaxpr, wanted)
     if any(used[LoopSite.of(scan).consts :]) or jaxpr.constvars:
@@ -56,7 +56,7 @@ def _recipe(scan: core.JaxprEqn, result: int) -> _Recipe | None:
 
 
 def _with_recipes(scan: core.JaxprEqn, recipes: dict[int, _Recipe]) -> Any:
-    """A call of the same loop, which follows these recipes for some of its xs."""
+    """A call of the same loop, in which the xs that have recipes are computed once, as consts."""
     site, params = LoopSite.of(scan), scan.params
     consts, init, xs = site.parts(scan.invars)
     changing = {i: x for i, x in enumerate(xs) if i not in recipes}

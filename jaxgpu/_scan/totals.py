@@ -19,7 +19,8 @@ from jaxgpu._scan.graph import Graph
 from jaxgpu._scan.loop import Equation, Level, Loop, Value, equations_of, evaluate, is_float
 from jaxgpu._scan.operations import SUMS
 
-_BUSY_RESULT = 128 * 128**2  # A tile for each multiprocessor of a large GPU.
+# A result this large has a tile for each multiprocessor of a large GPU.
+_BUSY_RESULT = 128 * 128**2
 _LEAST_DEPTH, _MOST_PARTS = 512, 64
 
 _LINEAR = {
@@ -30,7 +31,7 @@ _LINEAR = {
 
 
 def with_plain_sums(loop: Loop, graph: Graph) -> Loop:
-    """Says each such carry's update as `carry + term`, so that a step's parts meet first.
+    """Rewrites the update of each carry that only adds up as `carry + term`, with one term.
 
     A step may add and subtract several parts, and may select between sums.
     """
@@ -58,7 +59,7 @@ def with_plain_sums(loop: Loop, graph: Graph) -> Loop:
 
 
 def _adds(equation: Equation, tainted: Container[Value]) -> bool:
-    """Whether its result is the carry plus something, if that is so of its tainted operands."""
+    """Whether the result is the carry plus something, given that each `tainted` operand is."""
     has_carry = [operand in tainted for operand in equation.operands]
     if equation.name == "select_n":
         return not has_carry[0] and all(has_carry[1:])
@@ -86,7 +87,7 @@ def find(loop: Loop) -> dict[int, Value]:
 
 @functools.lru_cache(4096)
 def _passes_through(value: Value) -> bool:
-    """Whether its sum over the steps is taken as the same operation on the sums of its operands."""
+    """Whether `value` is summed over the steps by applying its operation to its operands' sums."""
     equation = value.equation
     if not equation or value.level is Level.FIXED:
         return False
@@ -94,7 +95,8 @@ def _passes_through(value: Value) -> bool:
         return False
     changing = [operand for operand in equation.operands if operand.level is not Level.FIXED]
     if equation.name in (*SUMS, "sub") and not any(map(_is_zero, equation.operands)):
-        # Two large sums would cancel, so terms are parted only to reach a product.
+        # Two large sums would cancel, so the operands are summed apart only if that reaches a
+        # product.
         return any(map(_whole, _ends(changing)))
     return equation.name in _LINEAR or (equation.name == "mul" and len(changing) == 1)
 
@@ -118,7 +120,7 @@ def _ends(terms: Iterable[Value]) -> list[Value]:
 
 
 def _whole(value: Value) -> Equation | None:
-    """Its equation, if that can take all steps at once and sum over them by itself."""
+    """The product or scatter-add that makes `value`, if one such call can sum over all steps."""
     equation = value.made_by("dot_general", "scatter-add")
     if not equation or not is_float(value):
         return None
@@ -145,7 +147,10 @@ def total(
     at_every_step: Callable[[Value], Any],
     summed: Mapping[Value, jax.Array],
 ) -> jax.Array:
-    """`at_every_step` gives a value stacked over the steps, or once if it is fixed."""
+    """`init` plus the sum of `term` over all steps.
+
+    `at_every_step` gives a value stacked over the steps, or once if it is fixed.
+    """
 
     def start(value: Value) -> Any:
         if value in summed:
@@ -163,7 +168,8 @@ def total(
             return sums
         arrays = []
         for operand, array in zip(equation.operands, sums, strict=True):
-            if operand.level is Level.FIXED:  # A factor counts once, and a term in every step.
+            # A fixed factor counts once, but a fixed term counts once for each step.
+            if operand.level is Level.FIXED:
                 array = (
                     _widened(at_every_step(operand)) if equation.name == "mul" else start(operand)
                 )
@@ -181,7 +187,10 @@ def _widened(array: jax.Array) -> jax.Array:
 
 
 def _product(dot: Equation, a: jax.Array, b: jax.Array) -> Any:
-    """A small result would leave most of a GPU idle, so parts of the steps are summed apart."""
+    """Sums a product over all steps.
+
+    A small result would leave most of a GPU idle, so then parts of the steps are summed apart.
+    """
     contracted, batch = jax.tree.map(lambda axis: axis + 2, dot.params["dimension_numbers"])
     depth = len(a) * math.prod(a.shape[axis - 1] for axis in contracted[0])
     most = min(_BUSY_RESULT // max(dot.result.size, 1), depth // _LEAST_DEPTH, _MOST_PARTS)

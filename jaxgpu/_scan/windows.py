@@ -12,7 +12,7 @@ from jaxgpu._rewrite.loops import LoopSite
 from jaxgpu._scan.graph import Graph, Rule, is_plain_array
 from jaxgpu._scan.loop import Equation, Level, Value, equations_of, evaluate
 
-_MOST_CONSTANTS = 16  # In any value on the way to a place.
+_MOST_CONSTANTS = 16  # The most elements in any value that a constant index is computed from.
 # The primitives that JAX makes indices with.
 _INDEXING = {
     "add",
@@ -46,7 +46,10 @@ def with_places_inside(equations: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn
 
 
 def _with_makers(scan: core.JaxprEqn, makers: dict[Any, list[core.JaxprEqn]]) -> Any:
-    """The scan keeps its operands, and its step no longer reads those that it can make."""
+    """Copies `makers` into the step, which then ignores the consts that they make.
+
+    The scan keeps all its operands.
+    """
     body = scan.params["jaxpr"]
     inputs = list(body.jaxpr.invars)
     added: dict[Any, core.JaxprEqn] = {}
@@ -64,7 +67,7 @@ def _with_makers(scan: core.JaxprEqn, makers: dict[Any, list[core.JaxprEqn]]) ->
 
 
 def _known(values: Sequence[Value]) -> list[int] | None:
-    """Their elements, if they follow from the step's literals alone."""
+    """The elements of `values` as integers, or None unless they follow from literals alone."""
     if any(value.level is not Level.FIXED for value in values):
         return None
     for value in (*values, *(v for equation in equations_of(values) for v in equation.operands)):

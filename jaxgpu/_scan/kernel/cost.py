@@ -22,23 +22,23 @@ if TYPE_CHECKING:
 # These come from an H200's times for the plans of the benchmark's cells: see docs/loop-compiler.md.
 _SYNC = 40.0
 _SHUFFLE = 30.0
-_PART = 3.0  # For each partial sum or partial result that a thread reads.
-_WRITE = 2.2  # For each tile of sums that a block writes.
-_ISSUE = 4.0  # From one instruction of a lone warp to the next, which often waits for it.
-_CROWDED_ISSUE = 1.3  # For each warp of a scheduler.
+_PART = 3.0  # Cycles for each partial sum or partial result that a thread reads.
+_WRITE = 2.2  # Cycles for each tile of sums that a block writes.
+_ISSUE = 4.0  # Cycles between a lone warp's instructions, each of which often waits for the last.
+_CROWDED_ISSUE = 1.3  # Cycles for each instruction and each warp, if warps share a scheduler.
 _MMA_SLOWDOWN = 0.95
 _PRODUCT_LATENCY = 95.0
 _CLUSTER_LATENCY, _PARTNER, _CLUSTER_RATE = 295.0, 6.0, 14.0  # Rates are a block's bytes a cycle.
 _L2_LATENCY, _L2_RATE = 1080.0, 10.7
 _SHARED_RATE, _STREAMING_RATE = 100.0, 32.0
 
-# And these are estimates.
+# The constants below are estimates, and were not fitted.
 _LAUNCH = 4000
 _FIRST_LOAD_RATE = 20
 _STREAMING_LATENCY = 400
-_MEMORY_RATE = 24  # For the arrays that a step reads and writes.
+_MEMORY_RATE = 24  # A block's bytes a cycle, for the arrays that a step reads and writes.
 _ACCESS_INSTRUCTIONS = 4  # For a load or a store, with its address.
-_SPILL = 150  # For each value that has no register.
+_SPILL = 150  # Cycles a step, for each live value that has no register.
 _MOST_LIVE_VALUES = 170
 
 
@@ -63,7 +63,8 @@ def cycles(plan: Plan, device: Device) -> float:
         step += sum(_multiplying(m, plan, device) for m in exchange.multiplications)
         step += _SYNC * any(not m.scattered for m in exchange.multiplications)
     moving = _step_bytes(cell, layout) / _MEMORY_RATE
-    step = max(step, moving) + min(step, moving) / 4  # They overlap, but not wholly.
+    # Computing and memory traffic overlap, but not wholly.
+    step = max(step, moving) + min(step, moving) / 4
     weights = sum(m.tiling.rounds * m.round_bytes for m in plan.weights) - plan.streamed_bytes
     waves = ceil_div(plan.teams, plan.at_once) * ceil_div(layout.blocks, device.multiprocessors)
     return waves * (_LAUNCH + weights / _FIRST_LOAD_RATE + cell.steps * step)
@@ -80,7 +81,10 @@ def link_cycles(link: Link, parcels: Sequence[Parcel]) -> float:
 
 
 def should_scatter(link: Link, sums: Parcel, operand: Parcel) -> bool:
-    """Whoever gets partial sums must also add them, but needs no barrier first."""
+    """Whether sending partial sums is quicker than sending the operand.
+
+    A block that gets partial sums must also add them, but needs no barrier first.
+    """
     if link == "block":
         return False
     return link_cycles(link, [sums]) - _SYNC + _PART * sums.reach < link_cycles(link, [operand])
@@ -88,7 +92,7 @@ def should_scatter(link: Link, sums: Parcel, operand: Parcel) -> bool:
 
 @functools.lru_cache(64)
 def _instructions(cell: ir.Cell) -> list[tuple[collections.Counter[int], collections.Counter[int]]]:
-    """For each phase, those that are urgent and those in its shadow, by their nodes' widths."""
+    """For each phase, the counts of urgent and of shadow instructions, by their nodes' widths."""
 
     def count(nodes: Iterable[ir.Node], accessed: Iterable[ir.Node]) -> collections.Counter[int]:
         found: collections.Counter[int] = collections.Counter()
@@ -111,7 +115,7 @@ def _instructions(cell: ir.Cell) -> list[tuple[collections.Counter[int], collect
 
 
 def _step_bytes(cell: ir.Cell, layout: Layout) -> int:
-    """What a block reads and writes."""
+    """The bytes that a block loads and stores in one step."""
     accesses = [(node, node.array) for node in phases.loads_of(cell)]
     return layout.rows * sum(
         min(layout.share(node.width), node.width) * array.dtype.itemsize
@@ -123,7 +127,7 @@ def _step_bytes(cell: ir.Cell, layout: Layout) -> int:
 
 
 def _reading(exchange: Exchange, layout: Layout) -> float:
-    """All but the tiles' products."""
+    """An exchange's cycles for reading sums, for ragged products and for reductions."""
     total = 0.0
     for m in exchange.multiplications:
         parts = m.scattered.reach if m.scattered else m.tiling.parts
@@ -140,7 +144,7 @@ def _reading(exchange: Exchange, layout: Layout) -> float:
 
 def _multiplying(m: Multiplication, plan: Plan, device: Device) -> float:
     t, rows, size = m.tiling, plan.layout.rows, m.arithmetic.dtype.itemsize
-    fragments = t.passes * t.rounds * t.tiles  # A warp's.
+    fragments = t.passes * t.rounds * t.tiles  # The fragments of weights that one warp multiplies.
     warps = max(t.warps, 4)  # Each of the four schedulers has its own units.
     operand_loads = t.passes * t.rounds * t.warps * (t.tiles if m.heads > 1 else 1)
     if m.arithmetic.sums == "Fma":

@@ -12,10 +12,11 @@ from jaxgpu._scan.kernel.plan import Plan
 from jaxgpu._scan.kernel.products import Multiplication
 from jaxgpu._scan.kernel.spelling import Spelling, held_type, stored_type
 
-_LOADS_IN_FLIGHT = 32  # For each thread, in a loop that has no exchange to hide them behind.
+# The loads that each thread keeps in flight, in a loop that has no exchange to hide them behind.
+_LOADS_IN_FLIGHT = 32
 _MOST_STEPS_AHEAD = 16
 _MOST_UNROLLED_NODES = 1000
-# A step is quicker than memory, so L2 is asked for values this many fetches early.
+# A step is shorter than memory's latency, so values are prefetched to L2 this many fetches early.
 _FETCHES_IN_L2 = 4
 
 
@@ -76,7 +77,11 @@ class _Writer(Lines):
         self.add(*(statement.format(name) for *_, name in self.each(self.loads)))
 
     def declare(self, lasting: bool) -> None:
-        """A variable that outlasted its step would hold a register all through the next."""
+        """Declares the variables that must outlast a step, or else all the others.
+
+        The others are declared inside the loop, so that they hold no register through the next
+        step.
+        """
         waiting = {store.node for store in self.phases[-1].stores}
         for node in self.cell.nodes:
             if lasting == (node.is_fixed or node in waiting or node in self.cell.updates):
@@ -138,7 +143,7 @@ class _Writer(Lines):
         self.add(f"fetch({step} + {1 + self.is_staged});")
 
     def update_states(self, condition: str = "") -> None:
-        """All at once, since one state may become another."""
+        """Replaces all the states at once, since one state's update may be another state."""
         states = list(self.each(self.cell.updates))
         for state, v, name in states:
             self.add(f"const auto new_{name} = {self.spell.value(self.cell.updates[state], v)};")

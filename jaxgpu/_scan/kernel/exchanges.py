@@ -19,7 +19,7 @@ from jaxgpu._scan.kernel.products import Arithmetic, Member, Multiplication, Rag
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
 
-# Whether to send out the first parcel, of partial sums, rather than the second, of the operand.
+# Given a parcel of partial sums and a parcel of the operand, whether to send the sums.
 ShouldScatter = Callable[[Parcel, Parcel], bool]
 
 

@@ -9,7 +9,8 @@ WARP = 32
 THREADS = 256
 GRANULE = 16  # The side of a tile of weights.
 
-_THREADS_ALONE = 64  # Where no thread needs another, small blocks reach more multiprocessors.
+# The block size for a cell without exchanges. Small blocks reach more multiprocessors.
+_THREADS_ALONE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Layout:
         return round_up(ceil_div(width, self.blocks), self.granule)
 
     def values(self, width: int) -> int:
-        """And those that each thread has."""
+        """How many units of a vector each thread has."""
         return ceil_div(min(self.share(width), width), self.lanes)
 
     def reach(self, heads: int, source: int, target: int) -> int:

@@ -28,7 +28,7 @@ class Lines:
         self.add("}" + tail)
 
     def in_namespace(self, stem: str) -> Source:
-        """Its name has the digest of the text, which tells one kernel from another."""
+        """Wraps the text in a namespace whose name has the text's digest, to tell kernels apart."""
         text = "\n".join(self.lines) + "\n"
         name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
         return Source(name, f"namespace jaxgpu::scan::{name} {{\n{text}}}\n")

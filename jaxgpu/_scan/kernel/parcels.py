@@ -32,7 +32,7 @@ class Operand:
 
     terms: tuple[ir.Node, ...]
     dtype: np.dtype[Any]
-    is_rounded: bool  # To TF32.
+    is_rounded: bool  # Whether the terms are rounded to TF32 as they are written.
     parcel: Parcel
 
 
@@ -42,8 +42,9 @@ class Partials:
 
     operation: str
     operand: ir.Node
-    lanes: int  # How many neighbours fold their values.
-    is_whole: bool  # Whether all of a block's share is in one run. Then threads fold theirs first.
+    lanes: int  # How many neighbouring lanes fold their values into one partial result.
+    # Whether all of a block's share is in one run. Then each thread first folds its own values.
+    is_whole: bool
     per_chunk: int
     per_run: int
     parcel: Parcel

@@ -22,7 +22,10 @@ class Phase:
 
 @functools.lru_cache(64)
 def phases_of(cell: ir.Cell) -> list[Phase]:
-    """The last has no exchange after it. Its stores wait for the next step's first shadow."""
+    """The phases of a step.
+
+    The last has no exchange after it, so its stores wait for the next step's first shadow.
+    """
     changing = [n for n in cell.nodes if not n.is_fixed and not isinstance(n, ir.State | ir.Load)]
     found = []
     for depth in range(cell.exchanges + 1):
@@ -30,7 +33,8 @@ def phases_of(cell: ir.Cell) -> list[Phase]:
         exchanged = [node for node in changing if node.is_exchanged and node.depth == depth + 1]
         sent = [n for node in exchanged for n in _sent(node)]
         awaited = set(ir.ancestors(sent)) if exchanged else set(own)
-        # Results must leave shared memory before the next exchange, with all that says which.
+        # An exchange's results must leave shared memory before the next exchange, so the nodes that
+        # say which result to read are urgent too.
         awaited |= set(ir.ancestors(node for node in own if node.is_exchanged))
         stores = [s for s in cell.stores if s.array.has_steps and s.node.depth == depth]
         urgent, shadow = ([n for n in own if (n in awaited) == flag] for flag in (True, False))
@@ -39,7 +43,7 @@ def phases_of(cell: ir.Cell) -> list[Phase]:
 
 
 def loads_of(cell: ir.Cell) -> list[ir.Load]:
-    """Those of every step, which are fetched ahead."""
+    """The loads that every step makes, which are fetched ahead."""
     return [node for node in cell.nodes if isinstance(node, ir.Load) and not node.is_fixed]
 
 

@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 Link = Literal["block", "cluster", "l2"]
 
 _REGISTERS = 255
-_WORKING_REGISTERS = 24  # For addresses, and for values on their way.
+_WORKING_REGISTERS = 24  # Registers set aside for addresses and temporary values.
 _MOST_WEIGHT_REGISTERS = 192
 _MOST_PINNED_REGISTERS = 32
 _POLLING_REGISTERS = 40
-_MULTIPLIER_REGISTERS = 20  # For the addresses of each beyond the first few.
+# Registers for the addresses of each multiplication beyond the first three.
+_MULTIPLIER_REGISTERS = 20
 
 
 class ParcelPlaces(NamedTuple):
@@ -37,7 +38,7 @@ class ParcelPlaces(NamedTuple):
 class WeightPlaces(NamedTuple):
     held_rounds: int
     shared_rounds: int
-    store: int  # Where those in shared memory start.
+    store: int  # The offset of the weights that are kept in shared memory.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,13 +48,13 @@ class Plan:
     link: Link
     exchanges: Sequence[Exchange]
     span: int  # How many blocks wait for each other.
-    at_once: int  # Teams.
+    at_once: int  # How many teams the device runs at once.
     parcels: dict[Parcel, ParcelPlaces]
     sums: dict[Multiplication, int]
     weights: dict[Multiplication, WeightPlaces]
     cleared_bytes: int
     shared_bytes: int
-    post_bytes: int  # For one team.
+    post_bytes: int  # The bytes of L2 through which one team's blocks trade parcels.
 
     @property
     def teams(self) -> int:
@@ -65,7 +66,7 @@ class Plan:
 
     @property
     def products(self) -> list[Multiplication | Ragged]:
-        """Each has a buffer of weights."""
+        """The products that each take one buffer of weights."""
         return [*self.weights, *(r for exchange in self.exchanges for r in exchange.ragged)]
 
     @property
@@ -93,7 +94,7 @@ class Plan:
 def place(
     cell: ir.Cell, layout: Layout, link: Link, exchanges: Sequence[Exchange], device: Device
 ) -> Plan | None:
-    """None if the device cannot run it."""
+    """Places the parcels, sums and weights of a layout. None if the device cannot run it."""
     span = math.lcm(*(parcel.reach for exchange in exchanges for parcel in exchange.parcels))
     at_once = _teams_at_once(layout, link, span, device)
     if not at_once:
@@ -124,7 +125,8 @@ def place(
 
     registers, weights = _weight_registers(cell, layout, link, exchanges), {}
     for m in sums:
-        # The compiler keeps the low pieces of TF32x3's weights too, and FMA's 16-bit ones widened.
+        # Held weights take twice the registers where the compiler also keeps TF32x3's low pieces,
+        # or widens 16-bit weights for FMA.
         is_doubled = m.arithmetic.sums == "Tf32x3" or (
             m.arithmetic.sums == "Fma" and m.arithmetic.dtype.itemsize == 2
         )
@@ -148,7 +150,7 @@ def _teams_at_once(layout: Layout, link: Link, span: int, device: Device) -> int
 
 
 def live_values(cell: ir.Cell, layout: Layout) -> int:
-    """About the most that a thread keeps across an exchange."""
+    """About the most values that a thread keeps across an exchange."""
     fetched = phases.loads_of(cell) * (1 + phases.is_staged(cell, layout))
     counts = [
         sum(layout.values(width) * n for width, n in live.items())
@@ -158,7 +160,7 @@ def live_values(cell: ir.Cell, layout: Layout) -> int:
 
 
 def _pinned_registers(exchanges: Sequence[Exchange]) -> int:
-    """For the places in shared memory that a thread uses. With too many, none is pinned."""
+    """The registers that pin a thread's shared-memory addresses. With too many, none is pinned."""
     count = sum(3 * len(e.multiplications) + len(e.parcels) + 2 * len(e.sent) for e in exchanges)
     return count if count <= _MOST_PINNED_REGISTERS else 0
 

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 AnyPlan: TypeAlias = Plan | strand.StrandPlan
 
-MOST_STATEMENTS = 6000  # One for each value that a thread has of each node.
+MOST_STATEMENTS = 6000  # A kernel has a statement for each value that a thread has of each node.
 _MOST_ROWS = 32
 
 
 @functools.lru_cache(64)
 def plans(cell: ir.Cell, device: Device) -> schedules.Priced[AnyPlan]:
-    """There is none if the cell is too large for the device.
+    """The cell's plans with their cycles. There is none if the cell is too large for the device.
 
-    A strand's come first, so that each has the number by which the handler knows it.
+    A strand's plans come first, so that each has the index by which the handler knows it.
     """
     fitting = (p for p in _candidates(cell, device) if p and _can_be_launched(p))
     return [*strand.plans(cell, device), *((plan, cost.cycles(plan, device)) for plan in fitting)]

@@ -50,7 +50,7 @@ class Arithmetic(NamedTuple):
         return self.sums == "Mma" and self.dtype.itemsize == 4
 
     def sum_registers(self, rows: int) -> int:
-        """For one tile."""
+        """The registers that hold a thread's sums for one tile."""
         return {"Mma": 4, "Tf32x3": 8}.get(self.sums, 0) * ceil_div(rows, 8) or 2 * rows
 
 
@@ -62,11 +62,11 @@ class Member(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    groups: int  # Of warps, that have different tiles of columns.
-    parts: int  # Of k.
-    tiles: int  # A warp's, in one pass.
+    groups: int  # How many groups of warps there are. Each has its own tiles of columns.
+    parts: int  # How many parts k is cut into. Each warp of a group takes one.
+    tiles: int  # The tiles that a warp has in one pass.
     passes: int
-    rounds: int  # In one pass.
+    rounds: int  # The rounds in one pass. In each, a warp multiplies one granule of k.
 
     @classmethod
     def of(cls, columns: int, granules: int, sum_registers: int, may_split: bool) -> Tiling:
@@ -94,9 +94,10 @@ class Multiplication:
     members: tuple[Member, ...]
     operand: Operand
     arithmetic: Arithmetic
-    heads: int  # In the operand that a block has. With more than one, each tile reads its own.
+    # The heads in the block's operand. With more than one, each tile reads its own head.
+    heads: int
     run: int  # The columns that one block needs: its share of every member.
-    granules: int  # Of k, for one tile.
+    granules: int  # The granules of k that one tile sums over.
     tiling: Tiling
     scattered: Parcel | None
 
@@ -106,21 +107,21 @@ class Multiplication:
 
     @property
     def pitch(self) -> int:
-        """Of a row of gathered sums. The four more spread its rows over the banks."""
+        """The floats in a row of gathered sums. Four of padding spread the rows over the banks."""
         return self.run + 4
 
     @property
     def round_registers(self) -> int:
-        """A thread's weights for one round."""
+        """The registers that a thread's weights take for one round."""
         return self.tiling.tiles * 2 * self.arithmetic.dtype.itemsize
 
     @property
     def round_bytes(self) -> int:
-        """A block's weights for one round of every pass."""
+        """The bytes of a block's weights for one round of every pass."""
         return 4 * self.round_registers * self.tiling.warps * WARP * self.tiling.passes
 
     def weights(self, arrays: Mapping[ir.Array, jax.Array], layout: Layout) -> jax.Array:
-        """As [group][rank][pass][round][tile][vector][part][warp][lane][16 bytes]."""
+        """The weights as [group][rank][pass][round][tile][vector][part][warp][lane][16 bytes]."""
         matrices = [
             [self._by_blocks(member.node, arrays[w], layout) for w in member.weights]
             for member in self.members
@@ -147,7 +148,7 @@ class Multiplication:
         return reference.rounded(w, "tf32") if self.arithmetic.is_tf32 else w
 
     def _by_blocks(self, node: ir.Product, weights: jax.Array, layout: Layout) -> jax.Array:
-        """As [group, run of blocks, receiver, column, sender, k]."""
+        """One term's weights as [group, run of blocks, receiver, column, sender, k]."""
         reach = (self.scattered or self.operand.parcel).reach
         source = node.terms[0].width
         senders, depth = (reach, layout.share(source))
@@ -167,7 +168,7 @@ class Ragged:
     operand: Operand
 
     def weights(self, arrays: Mapping[ir.Array, jax.Array], layout: Layout) -> jax.Array:
-        """As [group][k][column]."""
+        """The weights as [group][k][column]."""
         w = arrays[self.array].astype(np.float32)
         return w.reshape(w.shape[1], self.node.width, -1).swapaxes(1, 2).reshape(w.shape[1], -1)
 

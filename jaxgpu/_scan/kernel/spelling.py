@@ -1,4 +1,4 @@
-"""How each part of a plan is said in C++."""
+"""The C++ text for each part of a plan."""
 
 import collections
 import functools
@@ -23,8 +23,8 @@ _TYPES = {
     "bool": "bool",
     "complex64": "lax::Ranked",
 }
-_MOST_READ_ALONE = 16  # Lanes share the folding of more partial results.
-_CHAINS = 4  # Of mma instructions, that a warp needs to keep its tensor core busy.
+_MOST_READ_ALONE = 16  # With more partial results than this, lanes share the work of folding them.
+_CHAINS = 4  # The independent chains of mma that a warp needs to keep its tensor core busy.
 
 
 def held_type(dtype: np.dtype[Any]) -> str:
@@ -90,7 +90,8 @@ class Spelling:
         kinds["R"] = dict.fromkeys(self.partials.values())
         self.names = {x: f"{kind}{i}" for kind, own in kinds.items() for i, x in enumerate(own)}
 
-        # Where each product's sums are: in a multiplication from some column on, or still to make.
+        # Where each product's sums are: in a multiplication, from some column on, or in a `Ragged`,
+        # which computes them when they are read.
         self.sums: dict[ir.Node, list[tuple[Multiplication | Ragged, int]]] = (
             collections.defaultdict(list)
         )

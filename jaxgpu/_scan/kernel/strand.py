@@ -22,10 +22,11 @@ from jaxgpu.ffi.sizes import ceil_div
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device, RnnPlan
 
-_MOST_REGISTERS = 64  # For one unit. A cell thread has two units, and about 100 registers.
+# The most registers for one unit. A cell thread has two units, and about 100 registers.
+_MOST_REGISTERS = 64
 _LAUNCH_CYCLES = 2000
-# Two models price a cell's plans. At equal estimates, a strand whose weights stay on the chip takes
-# about 0.8 of the time of a kernel from emit.py.
+# Strands have a cost model of their own. At equal estimates, a strand whose weights stay on the
+# chip takes about 0.8 of the time of a kernel from emit.py.
 _SHARES = dict.fromkeys(("tiny", "resident", "wide"), 0.8)
 _ACCESS_INSTRUCTIONS = 2  # A load or a store serves two units or more.
 
@@ -48,7 +49,7 @@ class Half:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Strand:
     cell: ir.Cell
-    products: list[ir.Product]  # Several that have the same term, or one that has several.
+    products: list[ir.Product]  # Several products of one term, or one product of several terms.
     opening: Half
     closing: Half
     carried: list[ir.Node]  # The states and opening nodes that the closing half reads.
@@ -77,7 +78,7 @@ class Strand:
 
     @functools.cached_property
     def fixed(self) -> list[ir.Node]:
-        """Those that are the same in every step, other than for the first states alone."""
+        """The nodes that are the same in every step, except those that only initial states need."""
         read = [n for half in (self.opening, self.closing) for m in half.nodes for n in m.operands]
         read += [*self.cell.updates.values(), *(store.node for store in self.cell.stores)]
         return ir.ancestors(node for node in read if node.is_fixed)
@@ -99,7 +100,7 @@ class Strand:
         )
 
     def recurrence(self, portable: bool) -> rnn.Recurrence:
-        """The kernels take each head of each group for a layer."""
+        """The problem as the stock kernels see it: each head of each group is a layer."""
         cell, mode = self.cell, self.products[0].mode
         return rnn.Recurrence(
             cell=self.counts,
@@ -116,7 +117,7 @@ class Strand:
         )
 
     def weights(self, arrays: Mapping[ir.Array, jax.Array], like: rnn.Recurrence) -> jax.Array:
-        """As a stock cell's `w_hh`, [layers, 1, H, G, H]."""
+        """The weights, laid out as a stock cell's `w_hh`: [layers, 1, H, G, H]."""
 
         def matrix(product: ir.Product, array: ir.Array) -> jax.Array:
             w = arrays[array].astype(like.dtype)
@@ -142,7 +143,7 @@ class StrandPlan:
 
 
 def plans(cell: ir.Cell, device: Device) -> schedules.Priced[StrandPlan]:
-    """In the order of the handler's own list. There is none if the cell is no strand."""
+    """The stock kernels' plans, in the handler's own order. Empty if the cell is no strand."""
     if not (strand := strand_of(cell)):
         return []
     listed = strand.recurrence(portable=False).plans(device, backward=strand.is_backward)
@@ -169,7 +170,7 @@ def strand_of(cell: ir.Cell) -> Strand | None:
 
 
 def _cut(cell: ir.Cell, products: list[ir.Product]) -> Strand:
-    recurrent: set[ir.Node] = set()  # Those that need a state or a product.
+    recurrent: set[ir.Node] = set()  # The nodes that need a state or a product.
     for node in cell.nodes:
         if isinstance(node, ir.State | ir.Product) or not recurrent.isdisjoint(node.operands):
             recurrent.add(node)

@@ -121,7 +121,8 @@ class _Writer(Lines):
         half = self.halves[side]
         fetches = (f"inputs.{self.name(side, n)}.fetch(seat, step, ahead);" for n in half.loads)
         self.method(f"static void fetch_{doing}(Inputs& inputs, {_WHEN})", fetches)
-        # The opening half is about to get the next step's values.
+        # The closing half copies what it reads of the opening half, whose variables are about to
+        # get the next step's values.
         kept = self.strand.carried if half is self.strand.closing else ()
         copies = (self.copy(self.name(side, node), "b", node) for node in kept)
         pins = (f"compute_now({self.name(side, node)});" for node in _awaited(half))
@@ -163,6 +164,6 @@ class _Writer(Lines):
 
 
 def _awaited(half: Half) -> list[ir.Node]:
-    """What the urgent nodes need of the work ahead, which the compiler would otherwise put off."""
+    """The loads and `ahead` nodes that urgent nodes read. The compiler would put them off."""
     read = {operand for node in half.urgent for operand in node.operands}
     return [n for n in (*half.loads, *half.ahead) if n in read and n.dtype == np.float32]
