@@ -59,7 +59,7 @@ void bind_handlers(nb::module_& module) {
   });
 }
 
-// Each is its DataType, by number, and its shape.
+// Each buffer is given as the number of its DataType, and its shape.
 using Buffers = std::vector<std::pair<int, Shape>>;
 
 std::vector<Launch> list_launches(const Device& device, std::string_view name,

@@ -19,7 +19,8 @@ namespace jaxgpu {
 
 enum class Need { kRequired, kOptional, kUnused };
 
-// Take everything, then `check`. After a fault, getters return zeros, and `check` the first fault.
+// Take everything, then `check`. After a fault, getters return zeros, and `check` returns the first
+// fault.
 class Call {
  public:
   explicit Call(const Frame& frame);
@@ -65,7 +66,8 @@ class Call {
   bool has_operand(std::string_view name) { return find(operands_, name) != nullptr; }
   bool has_result(std::string_view name) { return find(results_, name) != nullptr; }
 
-  // From now on, each buffer's name ends so. It lets one piece of code take several alike sets.
+  // Later lookups append `suffix` to each buffer's name, so one piece of code can take several
+  // similar sets of buffers.
   void set_suffix(std::string suffix) { suffix_ = std::move(suffix); }
 
   // The result named "workspace".

@@ -29,7 +29,8 @@ Status get_ready(const char* name, Enqueue enqueue, Frame& frame, bool may_put_o
     start_compiling(launch.kernel, context->device().compute_capability);
   }
   // Loading beside another GPU's live collective can deadlock, and after the prepare stage there
-  // may be one. So with several GPUs, a call does not wait for the others to start compiling.
+  // may be one. So with several GPUs, a call loads at once, without waiting for other calls to
+  // start compiling.
   if (may_put_off_loading && context->is_alone()) return {};
   for (const Launch& launch : queue.launches()) {
     CUfunction function = nullptr;

@@ -34,7 +34,7 @@ Status initialize_stage(const char* name, Enqueue, Frame&, CUstream);
 Status execute_stage(const char* name, Enqueue, Frame&, CUstream);
 Status check_stage(const char* name, Enqueue, Frame&, CUstream);
 
-// Decodes an XLA call for a stage. Each handler has one of its own, which lasts as long as it does.
+// Makes the binding that decodes an XLA call for a stage. Each handler keeps its own for good.
 ffi::Ffi* bind_stage(const char* name, Enqueue, Stage, bool may_cooperate);
 
 // kMayCooperate: whether any of the job's launches can be cooperative.

@@ -15,7 +15,7 @@ inline constexpr int64_t kMaxDimension = (int64_t{1} << 31) - (1 << 16);
 std::optional<Mode> parse_mode(std::string_view name);
 Mode take_mode(Call& call, DType type);
 
-// Of a prepared B. It has no bytes if B can be read as it is.
+// The shape of a prepared B. It has no bytes if B can be read as it is.
 Shape prepared_shape(const Operand& b, Mode mode);
 
 // Sets the batch size and readiness of a product that has its mode and operands. Returns the

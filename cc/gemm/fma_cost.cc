@@ -16,7 +16,7 @@ double fma_cycles(const Product& p, const FmaTiling& t, const Device& device, co
   const int instructions = own + t.own_rows / t.row_run() + t.own_columns / t.column_run();
   const int loads = t.loads(t.rows) * (p.gathers ? 3 : 1) + t.loads(t.columns);
 
-  // What a block takes of its multiprocessor.
+  // The cycles of work that one block gives its multiprocessor.
   const double each_k = std::max(double(instructions) * kWarpSize / device.rates.fma,
                                  (t.own_rows + t.own_columns) * costs.fma_read);
   const double step = t.step * workers * each_k + loads * warps * costs.fma_load;
@@ -25,13 +25,14 @@ double fma_cycles(const Product& p, const FmaTiling& t, const Device& device, co
       warps * costs.fma_start + own * workers * (costs.fma_store + scattered * costs.fma_scatter);
   const double work = steps * step + ends;
 
-  // Alone, it would wait for its loads and then for its own instructions. Others hide some of that.
+  // A lone block would wait for its loads and then for its own instructions. Other blocks hide some
+  // of that.
   const double serial = (t.step * (instructions + 2) + 4 * loads) * costs.fma_serial;
   const double alone = (steps + 1) * (costs.fma_latency + serial);
   const auto wave = [&](int count) { return count ? std::hypot(count * work, alone) : 0; };
   const double by_waves = blocks / at_once * wave(at_once) + wave(blocks % at_once);
 
-  // If memory sets the pace.
+  // The time if memory sets the pace.
   const double m = p.m(), n = p.n(), k = p.k();
   const double bytes = double(p.batch) * size_of(p.a.type) / device.multiprocessors;
   const double slowness = steps > 8 ? 1 + costs.short_step_factor / t.step : 1;

@@ -9,7 +9,8 @@
 namespace jaxgpu::gemm {
 namespace {
 
-// N times K. A smaller product would feel one more launch, and its repair by FMA is soon done.
+// The least N times K that gets a vast pass. A smaller product would be slowed by one more launch,
+// and its repair by FMA is quick.
 constexpr int64_t kLeastVastWeight = 1 << 21;
 
 // [matrices, lines, K] if it is k-major, and otherwise [matrices, K, lines].
@@ -41,8 +42,8 @@ class Matmul {
                  "stages must be from ", kMinStages, " to ", kMaxStages, ", got ", stages);
     limits_ = {call.attribute<bool>("portable"), static_cast<int>(stages), call.forced_schedule()};
 
-    // The order of the sums is as for this N. It differs from the real one if B is several matrices
-    // side by side.
+    // The order of the sums is chosen as if N were `columns`. That differs from the real N if B is
+    // several matrices side by side.
     const int64_t columns = call.integer("split_columns", 0, kMaxDimension);
     const int splits = call.has_attribute("splits") ? call.integer("splits", 1, kMaxDimension)
                                                     : default_splits(p.mode, columns, p.k());

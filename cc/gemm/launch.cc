@@ -14,7 +14,7 @@ const char* source_of(const Operand& operand, bool is_gathered) {
   return operand.k_major ? "jaxgpu::gemm::Source::kKMajor" : "jaxgpu::gemm::Source::kLineMajor";
 }
 
-// A thin product rounds as its mode says. Others come here only on a GPU that lacks the mode.
+// A thin product rounds as its mode says. Other products are read exactly, whatever their mode.
 std::string fma_tile(const Product& p, int tiling) {
   const bool rounds = p.is_thin && p.a.type == DType::kFloat32 && p.mode != Mode::kIeee;
   const std::string reading = rounds ? instance("jaxgpu::gemm::Rounded", piece_type(p.mode))

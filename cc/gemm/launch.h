@@ -11,10 +11,10 @@ namespace jaxgpu::gemm {
 // Finds the ranges of one or two operands' lines, if the mode has two pieces. Both have one K.
 Status run_survey(const std::vector<Packing>&, Mode, bool ends_at_the_start, Queue&);
 
-// Then brings them into their packed layout.
+// After the survey, brings the operands into their packed layout.
 Status run_packing(const std::vector<Packing>&, Mode, Queue&);
 
-// Both passes, for a convolution's float32 images.
+// Surveys and packs a convolution's float32 images.
 Status run_image_packing(const Packing&, const Patches&, Mode, Queue&);
 
 // Copies the matrices of a dense operand whose flags are clear.
@@ -24,7 +24,8 @@ Status run_copy_unless(const uint8_t* done, const Operand& from, void* to, Queue
 Status run_wgmma(const Product&, const Schedule&, Queue&);
 Status run_mma(const Product&, int stages, Queue&);
 
-// With the same bits as whichever of those the GPU takes, for a B that is surveyed but not packed.
+// For a B that is surveyed but not packed. It gives the same bits as whichever of those two kernels
+// the GPU takes.
 Status run_few_rows(const Product&, const Packing& b, Queue&);
 
 // Adds the partial sums in `parts.c`, and rounds them once.

@@ -30,11 +30,11 @@ class Pipeline {
   Status by_fma(const Plan& plan, Queue& queue) const;
   Status on_tensor_cores(const Plan& plan, Queue& queue) const;
 
-  // Both write to the partial sums, if K is split.
+  // The product with dense and with packed operands. If K is split, both write to the partial sums.
   Product dense_ = {}, packed_ = {};
   void* c_ = nullptr;
   DType c_type_ = {};
-  int64_t band_rows_ = 0;  // Those whose partial sums fit at once, counting through the batch.
+  int64_t band_rows_ = 0;  // Rows whose partial sums fit at once, counting through the batch.
 
   std::vector<Packing> packings_;
   std::optional<Packing> image_packing_, unpacked_b_;

@@ -10,13 +10,14 @@
 namespace jaxgpu::gemm {
 namespace {
 
-// Of a multiprocessor's nominal rate. The first is measured on an H100. The second is a guess, for
-// GPUs whose tensor cores are so slow that nothing else holds the kernel back.
+// The share of a multiprocessor's nominal rate that each kernel reaches. FMA's is measured on an
+// H100. mma's is a guess, for GPUs whose tensor cores are so slow that nothing else holds the
+// kernel back.
 constexpr double kFmaShare = 0.62, kMmaShare = 0.85;
 
 constexpr int product_count(Mode mode) { return has_two_pieces(mode) ? 3 : 1; }
 
-// A row's bits must not depend on M, so neither may this.
+// A row's bits must not depend on M, so this choice must not either.
 bool takes_fma(const Product& product, const Device& device) {
   const DType piece = piece_type(product.mode);
   if (product.is_thin || product.mode == Mode::kIeee || !device.instructions.has_mma(piece)) {
@@ -78,7 +79,7 @@ double cycles(const Product& product, const Schedule& schedule, const Device& de
          (ceil_div(line_bytes, kBlockBytes) * stage + results);
 }
 
-// A repair looks at one matrix in each block.
+// The repair kernel takes only tilings with one matrix in each block.
 Priced fma_plans(const Product& dense, bool is_a_repair, const Device& device, const Costs& costs) {
   Priced priced;
   for (int tiling = 0; tiling < kFmaTilingCount; ++tiling) {

@@ -24,7 +24,7 @@ enum class Method { kFma, kMma, kWgmma, kStencil };
 struct Plan {
   Method kernel;
   Schedule schedule;  // The mma kernel reads only its stages, and the FMA kernel none of it.
-  int tiling;         // Of the FMA kernel, or of the repair: an index into kFmaTilings.
+  int tiling;         // An index into kFmaTilings, for the FMA kernel or the repair.
 
   Tile tile() const {
     const FmaTiling& fma = kFmaTilings[tiling];
@@ -34,8 +34,8 @@ struct Plan {
 
 using Priced = std::vector<std::pair<Plan, double>>;
 
-// Every way to run the product, with its estimated cycles. All take one kernel, and give the same
-// bits. The mma and stencil kernels have a single plan, whose cost is NaN.
+// Every way to run the product, with its estimated cycles. All use the same kernel, and give the
+// same bits. The mma and stencil kernels have a single plan, whose cost is NaN.
 Priced plans(const Product& dense, const Product& packed, Limits limits, const Device& device,
              const Costs& costs);
 

@@ -7,18 +7,19 @@
 namespace jaxgpu::rnn {
 namespace {
 
-constexpr int kSchedulers = 4;               // Of a multiprocessor. They work side by side.
-constexpr Rates kFittedRates = {128, 1024};  // Those of the GPU that `Costs` were fitted on.
+constexpr int kSchedulers = 4;               // Warp schedulers in a multiprocessor.
+constexpr Rates kFittedRates = {128, 1024};  // The rates of the GPU that `Costs` were fitted on.
 constexpr double kLaunchCycles = 4000;       // From one launch to the next. It is not fitted.
 
-// A generated cell is priced as so many of a stock cell's gates, of which each takes about this.
-constexpr double kGateInstructions = 14, kGateValues = 2.5;  // Those that it reads and writes.
-// A cell thread of the resident kernel has registers for this many of its units' values, and each
-// further one takes so many cycles.
+// A generated cell is priced as an equivalent number of a stock cell's gates.
+// One gate takes about this many instructions, and reads and writes about this many values.
+constexpr double kGateInstructions = 14, kGateValues = 2.5;
+// A cell thread of the resident kernel has registers for kCellValues of its units' values. Each
+// further value spills, and costs kSpillCycles.
 constexpr int kCellValues = 80;
 constexpr double kSpillCycles = 20;
 
-// Parts that are nearly as busy as the busiest still get in its way.
+// A smooth maximum, since parts of the GPU that are nearly as busy as the busiest still slow it.
 double soft_maximum(std::initializer_list<double> loads) {
   double sum = 0;
   for (const double load : loads) sum += load * load * load * load;
@@ -41,7 +42,7 @@ class CostModel {
         fma_slowdown_(1. * kFittedRates.fma / device.rates.fma),
         mma_slowdown_(1. * kFittedRates.mma / device.rates.mma) {}
 
-  // A scheduler's warps take turns to issue. One alone also waits for its own results.
+  // A scheduler's warps take turns to issue. A lone warp also waits for its own results.
   double operator()(const tiny::Schedule&) const {
     const int weights = gates_ * p_.pitch;
     const double issue = c_.tiny_issue + c_.tiny_issue_weight * fma_slowdown_ * weights;
@@ -57,7 +58,7 @@ class CostModel {
     const Geometry g = geometry(tiling, pass_, gates_, size_);
     const int tiles = schedule.tiles;
 
-    // One tile's turn in each part of a multiprocessor.
+    // The cycles that one tile needs from each part of a multiprocessor.
     const double slabs = ceil_div(g.panels * g.splits, kSchedulers) * g.warp_slabs;
     const double slab = schedule.tf32x3 ? c_.resident_tf32x3_slab : c_.resident_slab;
     const double multiply = c_.resident_multiply + slab * mma_slowdown_ * slabs +
@@ -142,7 +143,7 @@ class CostModel {
         schedule.arithmetic == Arithmetic::kFma ? c_.stepwise_fma_factor * fma_slowdown_ * 4 / size_
         : schedule.arithmetic == Arithmetic::kTf32x3 ? c_.stepwise_tf32x3_factor * mma_slowdown_
                                                      : mma_slowdown_;
-    // A run of weights that is shorter than half a cache line takes as long as one that is not.
+    // A run of weights that is shorter than half a cache line costs as much as half a line.
     const int waste = is_forward() ? ceil_div(64, g.units * size_) : 1;
     const double load =
         (waste * g.m() + std::min(g.rows, p_.batch)) * depth_bytes / c_.stepwise_load_rate;
@@ -150,7 +151,7 @@ class CostModel {
     const double cells =
         c_.stepwise_cells + g.rows * g.units * (c_.stepwise_cell + c_.stepwise_gate * work_);
 
-    // A multiprocessor's tiles follow each other, but for a little overlap within a pair.
+    // A multiprocessor's tiles run in turn, except that two blocks at once overlap a little.
     const int64_t tiles = ceil_div(g.tiles(p_), device_.multiprocessors);
     const int64_t pairs = g.blocks_at_once == 2 ? tiles / 2 : 0;
     const double launches =
@@ -167,7 +168,7 @@ class CostModel {
   const Device& device_;
   const Costs& c_;
   int gates_, size_, steps_;
-  double work_, traffic_;  // Of a cell, in gates.
+  double work_, traffic_;  // A cell's instructions and memory traffic, counted in stock gates.
   double fma_slowdown_, mma_slowdown_;
 };
 

@@ -6,7 +6,7 @@
 
 namespace jaxgpu::rnn {
 
-// For a step of the whole problem, with its share of the time to start.
+// The cycles for one step of the whole problem, including a step's share of the start-up time.
 double cycles_per_step(const Problem&, Pass, const Plan&, const Device&, const Costs& = {});
 
 // The bytes of weights that stay in Hopper's L2 beside the streaming kernel's other traffic.

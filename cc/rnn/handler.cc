@@ -56,7 +56,7 @@ class Job {
   int gates() const { return problem_.gates(); }
   int slots() const { return slot_count(problem_.cell); }
 
-  // [...] + tail
+  // The shape [N, T, B] or [N, B, T], followed by `tail`.
   Shape per_token(const Shape& tail) const {
     const Problem& p = problem_;
     Shape shape = {p.groups, p.time_major ? p.steps : p.batch, p.time_major ? p.batch : p.steps};
@@ -64,7 +64,7 @@ class Job {
     return shape;
   }
 
-  // [N, R] + tail
+  // The shape [N, R], followed by `tail`.
   Shape per_layer(const Shape& tail) const {
     Shape shape = {problem_.groups, problem_.directions};
     shape.insert(shape.end(), tail.begin(), tail.end());
@@ -101,7 +101,7 @@ class Job {
   // The buffers of a stack's layer i > 0 have names that end in "_l" and i.
   static void turn_to(Call& call, int layer) { call.set_suffix(layer ? concat("_l", layer) : ""); }
 
-  // The feed below this layer of a stack. Its results are its share of the workspace.
+  // Takes the feed below the current layer of a stack. It writes to part `place` of the workspace.
   template <Pass kPass>
   FeedArgs<kPass> feed(Call& call, const Masks& masks, void* from, int place) const {
     const Shape weights = per_layer({problem_.pitch, gates(), problem_.pitch});
@@ -116,7 +116,7 @@ class Job {
                        : runner_.launch(args.layers[0], {}, queue);
   }
 
-  Problem problem_ = {};  // Of one layer.
+  Problem problem_ = {};  // One layer's problem. `stack_` is the same with all the stages.
   Problem stack_ = {};
   int layers_ = 1;
 
@@ -157,7 +157,7 @@ class Forward : Job {
   Status launch(Queue& queue) const { return run(args_, queue); }
 
  private:
-  // All but its projection.
+  // Takes all of a layer's buffers except its projection and `first_h`.
   ForwardArgs take_layer(Call& call, const Masks& masks) const {
     ForwardArgs args = {};
     args.problem = problem_;
@@ -215,7 +215,7 @@ class Backward : Job {
   Status launch(Queue& queue) const { return run(args_, queue); }
 
  private:
-  // All but its d_y.
+  // Takes all of a layer's buffers except its d_y.
   BackwardArgs take_layer(Call& call, const Masks& masks) const {
     BackwardArgs args = {};
     args.problem = problem_;

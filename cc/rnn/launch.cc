@@ -35,7 +35,7 @@ std::string type_of(const StackArgs<Args>& args) {
   return instance("jaxgpu::rnn::StackArgs", type_of(args.layers[0]));
 }
 
-// With `exact`, its activations keep float32's accuracy.
+// The type name of a stock cell. With `exact`, its activations keep float32's accuracy.
 std::string stock_cell(CellKind cell, bool exact) {
   const char* kind = cell == CellKind::kLstm  ? "jaxgpu::rnn::Lstm"
                      : cell == CellKind::kGru ? "jaxgpu::rnn::Gru"
@@ -79,7 +79,8 @@ class Launcher {
 
   Status operator()(const wide::Schedule& schedule) const {
     const wide::Geometry g = wide::geometry(p_, kPass, schedule.rows, instructions());
-    const int64_t slot_bytes = int64_t{schedule.teams} * g.slot_bytes;  // Of all the rings.
+    // One slot of every team's ring.
+    const int64_t slot_bytes = int64_t{schedule.teams} * g.slot_bytes;
     const int slots =
         wide::kLongRing * slot_bytes <= scratch_bytes_ ? wide::kLongRing : wide::kShortRing;
     const wide::Assignment assignment = {schedule,
@@ -121,7 +122,7 @@ class Launcher {
         "rnn::stepwise::stepwise_kernel", product);
     const stepwise::Rounds all = {stepwise::first_round(args_), p_.steps};
     if (schedule.cooperative) {
-      grid.together = all.first < all.last;  // If they ever meet.
+      grid.together = all.first < all.last;  // Blocks meet only between rounds.
       return queue_.launch(own, grid, args_, scratch_, tiles, all);
     }
     for (int round = all.first; round <= all.last; ++round) {
@@ -173,7 +174,7 @@ class Launcher {
  private:
   Instructions instructions() const { return queue_.device().instructions; }
 
-  // Its last template argument is the type of `args_`.
+  // Names a kernel, and appends the type of `args_` to its template arguments.
   template <class... Arguments>
   Kernel kernel(const char* file, const char* name, const Arguments&... arguments) const {
     return {file, instance(name, arguments..., type_of(args_)), std::string(source_.definition)};
@@ -226,7 +227,8 @@ Status launch(const StackArgs<Args>& args, const CellSource& source, const Plan&
     return {};
   }
 
-  // What one stage hands to the next starts out as relay.cuh says. The feeds' results are adjacent.
+  // Every array that one stage hands to the next starts with all bits set, as relay.cuh explains.
+  // The feeds' results are adjacent, so one fill covers them.
   const int feeds = p.stages / 2;
   const int64_t bytes = int64_t{p.groups} * p.steps * p.batch * p.pitch * size_of(p.dtype);
   JAXGPU_TRY(queue.fill(args.feeds[0].to, 0xff, feeds * sum_count(Args::kPass, p.gates()) * bytes));

@@ -12,10 +12,10 @@ namespace jaxgpu::rnn {
 namespace tiny {
 
 inline constexpr int kMostPitch = kWarpSize;
-inline constexpr int kBlocksAtOnce = 8;  // On a multiprocessor, however many registers they take.
+inline constexpr int kBlocksAtOnce = 8;  // Blocks per multiprocessor, even at the most registers.
 
 struct Schedule {
-  bool exact;  // For float32: whether the activations keep its accuracy.
+  bool exact;  // For float32: whether the activations keep float32's accuracy.
 };
 
 }  // namespace tiny
@@ -24,7 +24,7 @@ struct Schedule {
 using Plan =
     std::variant<tiny::Schedule, Schedule, wide::Schedule, streaming::Schedule, stepwise::Schedule>;
 
-// It holds at least what the plan's kernel asks for in its tiling header.
+// Scratch memory, at least as large as the tiling header of the plan's kernel asks for.
 struct Scratch {
   void* data;
   int64_t bytes;

@@ -9,8 +9,8 @@
 namespace jaxgpu::rnn {
 namespace {
 
-// For each kernel, `add_` lists the schedules that the device has the instructions and the room
-// for.
+// Each `add_` method lists those schedules of one kernel that the device has the instructions and
+// the room for.
 class Listing {
  public:
   Listing(const Problem& problem, Pass pass, const Device& device)

@@ -14,15 +14,15 @@ constexpr Arithmetic arithmetic(bool tensor_cores, bool tf32x3) {
 
 // What the caller permits.
 struct Limits {
-  Arithmetic arithmetic = Arithmetic::kTensorCore;  // The least accurate.
-  bool has_ring = true;    // Whether the workspace has room for the wide kernel,
-  bool may_stream = true;  // and for the streaming kernel.
+  Arithmetic arithmetic = Arithmetic::kTensorCore;  // The least accurate arithmetic allowed.
+  bool has_ring = true;    // Whether the workspace has room for the wide kernel.
+  bool may_stream = true;  // Whether it has room for the streaming kernel.
 };
 
 // Every way to run the problem. There is always one.
 std::vector<Plan> candidates(const Problem&, Pass, Limits, const Device&);
 
-// The one that the cost model finds cheapest.
+// The candidate that the cost model finds cheapest.
 Plan plan(const Problem&, Pass, Limits, const Device&);
 
 }  // namespace jaxgpu::rnn

@@ -11,7 +11,7 @@ Runner::Runner(Call& call, const Problem& problem, Pass pass) {
   limits_ = {arithmetic(tensor_cores, tf32x3), call.flag("has_ring"), call.flag("may_stream")};
   schedule_ = call.forced_schedule();
 
-  // Only one kernel runs, so they all share the same bytes.
+  // Only one kernel runs, so the scratch is the largest that any of them needs.
   const int64_t for_wide = limits_.has_ring ? wide::ring_bytes(problem, pass) : 0;
   const int64_t for_others = limits_.may_stream ? streaming::ScratchBytes(problem, pass).total()
                                                 : stepwise::scratch_bytes(problem, pass);

@@ -36,8 +36,8 @@ class Runner {
     const auto run_cheapest = [&] {
       return run(args, source, plan(problem, Args::kPass, limits_, device), scratch_, queue);
     };
-    // A context may have fewer multiprocessors than its device. Whatever comes before a refused
-    // launch writes only what the second plan overwrites.
+    // CUDA may refuse a cooperative launch, since a context may have fewer multiprocessors than its
+    // device. Whatever ran before the refusal wrote only what the second plan overwrites.
     if (const Status status = run_cheapest(); !queue.needs_fallback(status)) return status;
     device.can_cooperate = false;
     return run_cheapest();

@@ -13,7 +13,7 @@
 namespace jaxgpu {
 namespace {
 
-// Holding one lets a thread compile. There are as many as the cores that this process may use.
+// A semaphore that lets a thread compile. It has a permit for each core that this process may use.
 class Cores {
  public:
   Cores() {

@@ -16,14 +16,15 @@ struct Compiled {
 // Returns at once. A process asks the disk or NVRTC for each kernel only once, unless that fails.
 std::shared_future<Compiled> start_compiling(const Kernel& kernel, int compute_capability);
 
-// For a process that is about to exit, which would take NVRTC apart under any thread that is in it.
+// Call this before the process exits, since that would unload NVRTC under any thread still in it.
 // Waits for the compilations that are running, and lets no other start.
 void stop_compiling();
 
 // What this process has done, in kernels.
 struct Counts {
   std::atomic<int> compiled = 0, read_from_disk = 0;
-  std::atomic<int> loaded_late = 0;  // By the execute stage, as XLA had not run those before it.
+  // Loaded by the execute stage, as XLA had not run the earlier stages.
+  std::atomic<int> loaded_late = 0;
 };
 Counts& counts();
 

@@ -21,7 +21,8 @@ Settings& settings();
 
 class Context {
  public:
-  // That of this thread, which XLA sets before it calls a handler. It lasts as long as the process.
+  // This thread's context, which XLA sets before it calls a handler. It lasts as long as the
+  // process.
   static Status current(Context** context);
 
   const Device& device() const { return device_; }

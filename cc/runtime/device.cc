@@ -5,7 +5,7 @@
 namespace jaxgpu {
 namespace {
 
-// A family that we do not know gets Ampere's, which every later one has.
+// An unknown family gets Ampere's instructions, which every later family has.
 Instructions instructions_of(int compute_capability) {
   if (compute_capability < 80) return {Instructions::kTuring};
   if (compute_capability == 90) return {Instructions::kHopper};
@@ -13,7 +13,7 @@ Instructions instructions_of(int compute_capability) {
   return {is_blackwell ? Instructions::kBlackwell : Instructions::kAmpere};
 }
 
-// The largest chips after the A100 have faster tensor cores, but mma.sync gets little more of them.
+// The largest chips after the A100 have faster tensor cores, but mma.sync gains little from that.
 // A GeForce card halves the rate of products with float32 sums.
 Rates rates_of(int compute_capability, bool is_geforce) {
   const int major = compute_capability / 10;

@@ -38,7 +38,7 @@ std::optional<std::string> read_own_file(const fs::path& path) {
             !(facts.st_mode & (S_IWGRP | S_IWOTH)) && facts.st_size <= kMostBytes;
   std::string bytes(ok ? facts.st_size : 0, '\0');
   ok = ok && ::read(file, bytes.data(), bytes.size()) == facts.st_size;
-  if (ok) futimens(file, nullptr);  // It is now the newest.
+  if (ok) futimens(file, nullptr);  // Marks the entry as just used.
   close(file);
   return ok ? std::optional(bytes) : std::nullopt;
 }

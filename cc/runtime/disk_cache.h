@@ -17,7 +17,7 @@ std::filesystem::path folder();
 
 std::optional<Binary> read(const std::string& key);
 
-// Then drops the entries that were used longest ago, if there are more than 256 MiB of them.
+// Writes an entry, then drops the least recently used ones if the cache exceeds 256 MiB.
 void write(const std::string& key, const Binary& binary);
 
 }  // namespace jaxgpu::disk_cache

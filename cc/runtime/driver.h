@@ -16,7 +16,7 @@
 
 namespace jaxgpu {
 
-// Null if there is no driver, or if it lacks this.
+// Null if there is no driver, or if the driver lacks this symbol.
 void* driver_symbol(const char* name);
 
 template <class Function>

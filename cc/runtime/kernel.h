@@ -17,7 +17,7 @@ struct Kernel {
   std::vector<size_t> parameter_bytes = {};
   Instructions instructions = {};
 
-  // Tells it from any other kernel for the same GPU.
+  // Distinguishes this kernel from any other for the same GPU.
   std::string id() const { return name + char('0' + instructions.set); }
 
   // A translation unit, which fails to compile if the parameters have other sizes.

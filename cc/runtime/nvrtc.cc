@@ -77,8 +77,8 @@ Status Nvrtc::load(const std::string& library) {
   std::error_code ignored;
   file_bytes_ = std::filesystem::file_size(path_, ignored);
 
-  // NVRTC will ask the system's loader for this, which does not look beside it in a wheel. If it is
-  // elsewhere, the loader may still find it.
+  // NVRTC will ask the system's loader for its builtins library, and the loader does not look
+  // beside NVRTC in a wheel, so load it here. If it is elsewhere, the loader may still find it.
   const auto builtins = std::filesystem::canonical(path_, ignored)
                             .replace_filename("libnvrtc-builtins.so." + dotted(version_));
   dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -93,8 +93,9 @@ int Nvrtc::architecture_for(int compute_capability) const {
   return newest;
 }
 
-// A cubin, since a driver cannot read the PTX of a newer compiler. But a cubin runs only within its
-// major version, and a GPU that this compiler does not know has a driver that is newer than it.
+// Compiles to a cubin, since a driver cannot read the PTX of a newer compiler. But a cubin runs
+// only within its major version, so a GPU that this compiler does not know gets PTX. Such a GPU's
+// driver is newer than the compiler.
 std::vector<std::string> Nvrtc::options(const Kernel& kernel, int compute_capability) const {
   const int architecture = architecture_for(compute_capability);
   const bool is_known = architecture / 10 == compute_capability / 10;

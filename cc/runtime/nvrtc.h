@@ -29,7 +29,7 @@ class Nvrtc {
   const std::string& path() const { return path_; }
   int version() const { return version_; }
 
-  // Everything but the sources that shapes what `compile` gives.
+  // Describes everything besides the sources that affects what `compile` gives.
   std::string describe(const Kernel& kernel, int compute_capability) const;
 
   Status compile(const Kernel& kernel, int compute_capability, Binary* binary) const;

@@ -24,7 +24,7 @@ struct Grid {
   // For blocks that wait for each other: CUDA starts them only when all can run at once, and
   // refuses a grid that never could.
   bool together = false;
-  bool only_as_many_as_fit = false;  // Then `blocks` is the most that are wanted.
+  bool only_as_many_as_fit = false;  // Launch fewer than `blocks` if they cannot all run at once.
 };
 
 // The pixels at which a filter starts, across and then down each of a tensor's images.
@@ -73,7 +73,7 @@ class Queue {
     return submit(kernel, grid, addresses);
   }
 
-  // Whether work that ended so should be done again, with no cooperative launch.
+  // Whether work that ended with this status should be done again, with no cooperative launch.
   virtual bool needs_fallback(const Status& status) const = 0;
 
   virtual Status fill(void* data, uint8_t byte, int64_t bytes) = 0;
@@ -90,7 +90,7 @@ struct Launch {
   Grid grid;
 };
 
-// It touches no device, so that device need not be here.
+// A queue that only lists launches. It touches no device, so the device need not be present.
 class ListingQueue final : public Queue {
  public:
   using Queue::Queue;

@@ -34,7 +34,7 @@ SignalGuard::~SignalGuard() {
     Dl_info owner = {};
     const bool is_nvrtcs =
         dladdr(reinterpret_cast<void*>(now.sa_handler), &owner) && owner.dli_fname == library_;
-    // Any other is one that the program has installed meanwhile.
+    // Any other handler is one that the program has installed meanwhile, and it stays.
     if (is_nvrtcs || now.sa_handler == action.sa_handler) sigaction(signal, &action, nullptr);
   }
 }

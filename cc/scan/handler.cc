@@ -13,8 +13,9 @@ namespace {
 
 constexpr int kMost = std::numeric_limits<int>::max();
 
-// What a generated kernel needs of the library and of the GPU. An exported program may meet
-// others than it was made with, so it asks first, and holds a plain loop to run instead.
+// What a generated kernel needs of the library and of the GPU. An exported program may run with
+// another release or GPU than it was made for, so it asks first, and holds a plain loop to run
+// instead.
 class Needs {
  public:
   explicit Needs(Call& call)
@@ -31,10 +32,10 @@ class Needs {
            (!waiting_blocks || (device.can_cooperate && waiting_blocks <= device.multiprocessors));
   }
 
-  std::string_view headers;  // The digest of those that the source was written for.
+  std::string_view headers;  // The digest of the headers that the source was written for.
   bool ampere;
   int shared_bytes, cluster_blocks;
-  int waiting_blocks;  // In a cooperative launch. Zero for any other.
+  int waiting_blocks;  // Blocks in a cooperative launch. Zero for any other launch.
 };
 
 class Fits {
@@ -61,7 +62,7 @@ void take_buffers(Call& call, void* (&to)[kMostBuffers]) {
   std::copy_n(buffers.begin(), std::min(buffers.size(), kMostBuffers), to);
 }
 
-// Source that is a whole kernel. The call also brings its grid.
+// Launches generated source that is a whole kernel. The call's attributes give its grid.
 class OwnKernel {
  public:
   OwnKernel(Call& call, const Needs& needs, int steps) : needs_(needs) {
@@ -76,7 +77,7 @@ class OwnKernel {
     take_buffers(call, arguments_.buffers);
   }
 
-  // Teams that post to L2 wait for each other's blocks, so only as many start as fit at once.
+  // Blocks that trade through L2 wait for each other, so a launch has only as many teams as fit.
   Status launch(std::string_view name, std::string_view source, Queue& queue) const {
     if (portable_) queue.make_portable();
     const Kernel kernel = {"scan/device/loop.cuh", concat("scan::", name), std::string(source)};
@@ -101,7 +102,7 @@ class OwnKernel {
   Arguments arguments_ = {};
 };
 
-// Source that is a cell, for the stock cells' kernels and their planner.
+// Launches generated source that is a cell, with the stock cells' kernels and planner.
 template <rnn::Pass kPass>
 class Strand {
  public:
@@ -143,7 +144,7 @@ class Strand {
   rnn::Runner runner_;
 };
 
-// The call brings source that jaxgpu/_scan/kernel wrote.
+// The custom call that runs a loop. Its attributes hold source that jaxgpu/_scan/kernel wrote.
 class Loop {
  public:
   static constexpr const char* kName = "jaxgpu_scan_v1";

@@ -38,8 +38,8 @@ Status gather(const Map& map, const char* map_type, const Copy& copy, Queue& que
 class RowLayout {
  public:
   explicit RowLayout(const LayerNorm& norm) : norm_(norm) {
-    // The loads are as many as leave the backward pass within the 128 registers that the largest
-    // crew allows a thread.
+    // A thread makes as many loads as keep the backward pass within 128 registers, which is all
+    // that the largest crew allows a thread.
     const int vector = 16 / size_of(norm.type), loads = size_of(norm.type) == 2 ? 3 : 4;
     if (norm.width % vector != 0 || norm.width > kMostCrewThreads * vector * loads) return;
     vector_ = vector;
@@ -56,7 +56,7 @@ class RowLayout {
 
  private:
   const LayerNorm& norm_;
-  // These serve any row. If it has several segments, every sweep reads them again.
+  // These defaults serve any row. If a row has several segments, every sweep reads them again.
   int vector_ = 1, loads_ = 4;
   bool may_loop_ = true;
 };

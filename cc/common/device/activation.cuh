@@ -24,7 +24,8 @@ struct FastMath {
   }
 };
 
-// Within a few units in the last place, of the result or of x. The sigmoid above already is.
+// Within a few units in the last place, of the result or of x. FastMath's sigmoid is already that
+// accurate.
 struct ExactMath : FastMath {
   __device__ static float tanh(float x) { return tanhf(x); }
 };

@@ -24,7 +24,7 @@ __device__ __forceinline__ void copy_or_zero(bool inside, uint32_t to, const voi
   }
 }
 
-// Two bytes, which cp.async cannot move.
+// Loads two bytes, which cp.async cannot move.
 __device__ __forceinline__ uint32_t load_half_or_zero(bool inside, const void* from) {
   uint32_t value = 0;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u16 %0, [%2]; }"

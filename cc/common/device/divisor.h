@@ -5,7 +5,8 @@
 
 namespace jaxgpu {
 
-// Both it and what it divides are below 2^31. `{}` divides by one, and so does a divisor of zero.
+// The divisor and the dividend must be below 2^31. `{}` divides by one, and so does a divisor of
+// zero.
 class Divisor {
  public:
   Divisor() = default;

@@ -1,4 +1,4 @@
-// The two 16-bit floats. With these, kernels need none of CUDA's headers, which may not be
+// The two 16-bit floats. With these types, kernels need none of CUDA's headers, which may not be
 // installed.
 #pragma once
 
@@ -54,7 +54,7 @@ struct bfloat16 {
     if constexpr (kInstructions.has_paired_rounding()) {
       asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     } else {
-      // Just under half a unit rounds to nearest, and the last bit that is kept breaks a tie.
+      // Adding just under half a unit rounds to nearest. The last bit that is kept breaks a tie.
       const uint32_t word = __float_as_uint(x);
       bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
     }

@@ -1,9 +1,9 @@
 // A barrier for all the blocks of a cooperative launch.
 //
-// CUDA lends such a launch a counter, and passes its address in two environment registers. That is
-// how its own cooperative groups meet, whose header takes over a second to compile. The arrivals of
-// a round add up to 2^31, so the counter's top bit flips when the last block arrives, and its other
-// bits are then as they were.
+// CUDA lends such a launch a counter, and passes its address in two environment registers. CUDA's
+// cooperative groups use the same counter, but their header takes over a second to compile. The
+// arrivals of a round add up to 2^31, so the counter's top bit flips when the last block arrives,
+// and its other bits are then as they were.
 #pragma once
 
 #include "common/device/prelude.h"
@@ -12,7 +12,7 @@ namespace jaxgpu {
 
 class GridBarrier {
  public:
-  // Both are collective, and each `arrive` is followed by one `wait`.
+  // Every thread of the block calls both functions, and follows each `arrive` by one `wait`.
 
   __device__ void arrive() {
     __syncthreads();
@@ -32,7 +32,7 @@ class GridBarrier {
  private:
   static constexpr uint32_t kTopBit = 1u << 31;
 
-  // It is the second word of the block that CUDA lends.
+  // The counter is the second word of the memory that CUDA lends.
   __device__ static uint32_t* counter() {
     uint32_t high, low;
     asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));

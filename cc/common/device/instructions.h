@@ -22,7 +22,8 @@ struct Instructions {
   constexpr bool has_clusters() const { return set >= kBlackwell; }  // And mbarriers that sleep.
 
   constexpr bool has_wgmma() const { return set == kHopper; }
-  // Blackwell can too, but its cell warps would spill with as few registers as Hopper's keep.
+  // Whether warps can trade registers. Blackwell's can too, but its cell warps would spill with as
+  // few registers as Hopper's keep.
   constexpr bool can_move_registers() const { return set == kHopper; }
 };
 

@@ -47,8 +47,8 @@ namespace jaxgpu {
   }
 
 // Leaves `to` as it is when `condition` is false. With `kIsLive`, here and in `store_if`, another
-// block may have the same place at the same time. The access then goes to L2, and each word is
-// whole.
+// block may access the same address at the same time. The access then goes to L2, and no word is
+// torn.
 template <bool kIsLive = false, class T, int N>
 __device__ __forceinline__ void load_if(bool condition, Packed<T, N>& to, const void* from) {
 #pragma unroll

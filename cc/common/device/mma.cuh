@@ -34,7 +34,8 @@ __device__ __forceinline__ uint32_t round_tf32_bits(uint32_t word) {
   return word;
 }
 
-// For values that only tensor cores will read. A second rounding would spoil them.
+// Rounds float32 to TF32, for values that only tensor cores will read. The unused bits may be
+// anything, so a second rounding would spoil the values.
 template <class T, int N>
 __device__ __forceinline__ Packed<T, N> round_for_mma(Packed<T, N> packed) {
   if constexpr (std::is_same_v<T, float>) {
@@ -44,7 +45,7 @@ __device__ __forceinline__ Packed<T, N> round_for_mma(Packed<T, N> packed) {
   return packed;
 }
 
-// The very values that they multiply.
+// Rounds to exactly the values that tensor cores multiply, with the unused bits zero.
 template <class T, int N>
 __device__ __forceinline__ Packed<T, N> round_as_mma(Packed<T, N> packed) {
   packed = round_for_mma(packed);

@@ -13,8 +13,9 @@ __device__ __forceinline__ To bit_cast(const From& from) {
   return to;
 }
 
-// Raw words rather than elements, so that nothing touches a load's registers, and so waits for
-// it, until an element is asked for. Addresses must be aligned to the vector's size, or to 16.
+// Holds raw words rather than elements, so that no instruction touches a load's registers, and so
+// waits for the load, until an element is asked for. Addresses must be aligned to the vector's
+// size, or to 16.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
   static constexpr bool kIsShort = N * sizeof(T) == 2;

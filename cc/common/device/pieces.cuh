@@ -30,8 +30,8 @@ __device__ __forceinline__ float join_sums(float main, float cross) {
 }
 
 // The three TF32 products, for operands that are cut into pieces as they are multiplied. `b` holds
-// mma's B twice. A tensor core reads just the high piece of a raw `a`, so only the low one costs
-// work.
+// two of mma's B fragments, and `which` picks one. A tensor core reads just the high piece of a raw
+// `a`, so only the low piece costs work.
 __device__ __forceinline__ void tf32x3_mma(float (&main)[4], float (&a_low_sums)[4],
                                            float (&b_low_sums)[4], const Packed<float, 4>& a,
                                            const Packed<float, 4>& b, int which) {
@@ -64,7 +64,8 @@ class ExponentRange {
   __device__ ExponentRange of_lane(int mask) const {
     return bit_cast<ExponentRange>(__shfl_xor_sync(~0u, word_, mask));
   }
-  // The two ranges in memory, taken together, then include this one.
+  // Atomically includes this range in one that memory holds as two words: `first` has the greatest
+  // exponent, and `second` the least.
   __device__ void include_atomically_in(ExponentRange& first, ExponentRange& second) const {
     atomicMax(&first.word_, word_ & 0xffff);
     atomicMax(&second.word_, word_ & 0xffff0000);
@@ -101,12 +102,12 @@ class LineScale {
 
   // Some value falls among float16's subnormals, and so is off by up to 2^-36 after scaling.
   __device__ bool wide() const { return word_ & kWide; }
-  // Its values span more than 2^40. They are under 2^23, so a sum stays finite even if they and
-  // those of another such line are each multiplied by 2^24.
+  // The line's values span more than 2^40. They are under 2^23, so a sum stays finite even if they
+  // and those of another such line are each multiplied by 2^24.
   __device__ bool vast() const { return word_ & kVast; }
   // There is an inf or a NaN.
   __device__ bool infinite() const { return word_ & kInfinite; }
-  // The same, or there is a value so large that a piece or a partial sum may overflow.
+  // There is an inf, a NaN, or a value so large that a piece or a partial sum may overflow.
   __device__ bool huge() const { return word_ & kHuge; }
   // Every value is zero, so a finite result is exact.
   __device__ bool zero() const { return word_ & kZero; }

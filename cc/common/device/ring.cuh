@@ -5,7 +5,8 @@
 
 namespace jaxgpu::sm90 {
 
-// One party's position in it. Each stage has two barriers, which lie after the last stage.
+// One producer's or consumer's position in the ring. Each stage has two barriers, which lie after
+// the last stage.
 class Ring {
  public:
   __device__ Ring(uint32_t start, int stage_bytes, int stages)

@@ -21,7 +21,7 @@ __device__ __forceinline__ Packed<T, N> load_shared(uint32_t address) {
   return Packed<T, N>::load(__cvta_shared_to_generic(address));
 }
 
-// __syncthreads for some of a block's warps. That one has barrier 0.
+// Like __syncthreads, for some of a block's warps. __syncthreads itself uses barrier 0.
 template <int kBarrier>
 __device__ __forceinline__ void meet(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");

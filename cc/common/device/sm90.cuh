@@ -65,8 +65,9 @@ __device__ __forceinline__ void mbarrier_arrive_in_block_if(bool condition, uint
                : "memory");
 }
 
-// A block's writes to its own shared memory reach others of its cluster if the first of these comes
-// before its arrival on their barrier, and the second after their wait.
+// A block's writes to its own shared memory reach the other blocks of its cluster if it calls
+// `fence_shared_for_cluster` before it arrives on their barrier, and they call
+// `acquire_shared_in_cluster` after their wait.
 __device__ __forceinline__ void fence_shared_for_cluster() {
   if constexpr (kHasLightFences) {
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");

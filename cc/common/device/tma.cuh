@@ -30,7 +30,7 @@ __device__ __forceinline__ void load_box_for_both(uint32_t to, const TensorMap& 
       : "memory");
 }
 
-// Walks on from the pixel at `at`, and loads what lies (x, y) further on than each.
+// An im2col load: walks on from the pixel at `at`, and loads the pixel at offset (x, y) from each.
 __device__ __forceinline__ void load_pixels(uint32_t to, const TensorMap& map, int4 at, uint16_t x,
                                             uint16_t y, uint32_t barrier) {
   asm volatile(

@@ -5,17 +5,18 @@
 
 namespace jaxgpu::sm90 {
 
-// 64 or more lines, by 32 bytes of k, within a panel that holds 128 bytes of each.
+// Describes 64 or more lines by 32 bytes of k, within a panel that holds 128 bytes of each line.
 //
-// A k-major panel is one 128-byte row a line. The other kind is 16-bit only: for each 64 lines,
-// 64 rows of k. Either way the swizzle repeats every 8 rows, and the panel starts on such a repeat.
+// A k-major panel has one 128-byte row for each line. A line-major panel is for 16-bit types only,
+// and has 64 rows of k for each 64 lines. Either way the swizzle repeats every 8 rows, and the
+// panel starts on such a repeat.
 template <bool kKMajor>
 class Descriptor {
  public:
   __device__ explicit Descriptor(uint32_t panel)
       : low_((panel & 0x3ffff) / 16 | kNext64Lines / 16 << 16) {}
 
-  // The same lines in a panel so many bytes on, at their step-th 32 bytes of k.
+  // The same lines in the panel that is `bytes` further on, at their step-th 32 bytes of k.
   __device__ Descriptor at(int bytes, int step) const {
     Descriptor moved = *this;
     moved.low_ += (bytes + step * (kKMajor ? 32 : 2048)) / 16;

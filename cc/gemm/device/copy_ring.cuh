@@ -1,4 +1,5 @@
-// A ring of stages in shared memory, which threads fill by cp.async. The whole block meets at each.
+// A ring of stages in shared memory, which threads fill by cp.async. The whole block meets at a
+// barrier for each stage.
 //
 // On Turing a warp waits for its copies as it makes them, so the ring has a single slot.
 #pragma once
@@ -23,7 +24,7 @@ __device__ void follow_ring(int stages, int slots, Use use) {
 template <class Fetch>
 class CopyRing {
  public:
-  // It calls fetch(stage, slot) early for each stage, starting now.
+  // The ring calls fetch(stage, slot) ahead of each stage's use, and starts the first ones here.
   __device__ CopyRing(int stages, int slots, Fetch fetch)
       : stages_(stages), slots_(slots), fetch_(fetch) {
     for (int stage = 0; stage < slots - 1; ++stage) start(stage, stage);

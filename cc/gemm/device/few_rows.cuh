@@ -2,8 +2,9 @@
 // rounded, in shared memory, so no copy of it is made.
 //
 // Each result takes the same instructions' sums in the same order as in the kernels for many rows,
-// and so has the same bits. That leaves a column to one warp for the whole of a split. So four
-// *multipliers* do nothing else, and eight *converters* load and convert a stage ahead of them.
+// and so has the same bits. That means one warp must sum a column for the whole of a split. So four
+// *multiplier* warps do nothing else, and eight *converter* warps load and convert a stage ahead of
+// them.
 #pragma once
 
 #include "gemm/device/copy_ring.cuh"
@@ -13,7 +14,8 @@
 namespace jaxgpu::gemm {
 
 // Shared memory has two stages of mma's B, as [step][lane of a multiplier], and then the ring. A
-// stage of the ring has B as it is stored, and the planes of the A that meets the stage before.
+// stage of the ring has B as it is stored, and the planes of the A that multiplies the previous
+// stage's B.
 template <class F, int kStrips, bool kBKMajor>
 struct FewRowsLayout {
   using T = typename F::T;
@@ -28,7 +30,7 @@ struct FewRowsLayout {
 
   using Fragment = Packed<float, 2 * F::kPlanes>;  // Two words of each plane.
 
-  // Of a multiplier's lane, and of the converters' lanes that serve it.
+  // The column of a multiplier's lane, and of the converters' lanes that serve it.
   __device__ static int column() { return threadIdx.x % kGroupThreads / 4; }
   __device__ static uint32_t fragment(uint32_t shared, int stage, int step) {
     const int index = ((stage & 1) * kSteps + step) * kGroupThreads + threadIdx.x % kGroupThreads;
@@ -210,7 +212,8 @@ class Multiplier {
   Strip<8> main_[kStrips] = {}, cross_[kStrips] = {};
 };
 
-// In `p`, A is packed, and B has only room for its scales. Its rows are aligned to `kCopyBytes`.
+// In `p`, A is packed, and B has only room for its scales. The rows of the unpacked B, in `b`, are
+// aligned to `kCopyBytes`.
 template <class F, int kStrips, bool kBKMajor, int kCopyBytes, int kRun>
 __global__ void __launch_bounds__(FewRows::kThreads, 2)
     few_rows_kernel(const __grid_constant__ Product p, const __grid_constant__ Packing b,
@@ -231,7 +234,7 @@ __global__ void __launch_bounds__(FewRows::kThreads, 2)
     return multiplier.store(p, tile);
   }
 
-  // It also converts the stage after the last, from whatever is there. Nobody reads that.
+  // The converter also converts a stage after the last, from stale data. Nobody reads the result.
   Converter<F, kStrips, kBKMajor, kCopyBytes> converter(p, b, tile);
   const CopyRing ring(stages + 1, slots, [&](int stage, int slot) {
     if (stage > 0) converter.fetch_a(address(slot));

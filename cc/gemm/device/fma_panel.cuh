@@ -6,7 +6,7 @@
 
 namespace jaxgpu::gemm {
 
-// The two ways to read a stored value. In the second, float stands for TF32.
+// The two ways to read a stored value: exactly, or rounded to T. In Rounded, float stands for TF32.
 template <class T>
 struct Exact {
   using Stored = T;
@@ -38,7 +38,7 @@ class FmaPanel {
     Patches::Place lines[kGathers ? kLines : 1];
   };
 
-  // Collective.
+  // Every thread of the block must call this.
   __device__ FmaPanel(const Product& p, const Operand& operand, Corner corner, int first_line,
                       const FmaOrder& order, Shared& shared)
       : p_(p), operand_(operand), order_(order), shared_(shared), own_(spot(threadIdx.x)) {
@@ -93,8 +93,8 @@ class FmaPanel {
     int matrix, line, k;
   };
 
-  // Of a step's n-th value, counted as they lie in memory. Each part is some of the bits of n, so a
-  // thread's spots are its first one plus constants.
+  // The position of a step's n-th value, counting in memory order. Each field is some of the bits
+  // of n, so a thread's spots are its first one plus constants.
   __device__ static constexpr Spot spot(uint32_t n) {
     constexpr uint32_t kNear = std::min(kStep, kRun == 1 ? kWarpSize : 16);
     if constexpr (kKMajor) {

@@ -6,7 +6,7 @@
 
 namespace jaxgpu::gemm {
 
-// Zeros that pad a chain would turn a sum of -0 into +0, so every chain ends with one.
+// Zeros that pad a chain would turn a sum of -0 into +0, so every chain ends by adding a zero.
 __device__ __forceinline__ float end_chain(float sum) { return __fadd_rn(sum, 0.f); }
 
 template <int kTiling, class Reading_, Source kA, Source kB>
@@ -34,7 +34,7 @@ class FmaTile {
   __device__ FmaTile(const Product& product, const FmaOrder& order)
       : first(order[blockIdx.x]), own(order.moved(first, matrix())), p_(product), order_(order) {}
 
-  // Within the tile.
+  // The thread's i-th row and j-th column, within the tile.
   __device__ static int own_row(int i) {
     return threadIdx.x / kAcross % kDown * kRowRun + i % kRowRun + i / kRowRun * kDown * kRowRun;
   }
@@ -53,7 +53,7 @@ class FmaTile {
     return (int64_t{own.c_matrix(p_)} * p_.m() + own.row + row) * p_.n() + own.column + column;
   }
 
-  // Collective.
+  // Every thread of the block must call this.
   __device__ void multiply(Shared& shared, Sums& sums) const {
     APanel a(p_, p_.a, first, first.row, order_, shared.a);
     BPanel b(p_, p_.b, first, first.column, order_, shared.b);
@@ -77,7 +77,8 @@ class FmaTile {
     }
   }
 
-  const Corner first, own;  // Of the block's first matrix, and of this thread's.
+  // The tile's corner in the block's first matrix, and in this thread's matrix.
+  const Corner first, own;
 
  private:
   static constexpr int kDown = kRows / kOwnRows, kAcross = kColumns / kOwnColumns;

@@ -1,4 +1,5 @@
-// The tiles of the FMA kernels. They all give the same bits, so the planner may choose by any size.
+// The tiles of the FMA kernels. They all give the same bits, so the planner's choice may depend on
+// any of the product's sizes.
 #pragma once
 
 #include "gemm/device/problem.h"
@@ -11,9 +12,10 @@ struct FmaTiling {
   int own_rows, own_columns;  // The results of one thread.
   int step;                   // The values of k that are loaded at once.
   int threads;                // All of them load, even if fewer have results.
-  int matrices = 1;           // A block has the same tile of so many products, or splits of one.
-  // A thread's lines come in runs of up to so many. Long ones are quick to read from shared memory,
-  // and short ones to store where rows are unaligned.
+  // A block takes the same tile of this many products, or splits of one.
+  int matrices = 1;
+  // A thread's lines come in runs of up to this many. Long runs are quick to read from shared
+  // memory, and short ones are quick to store where rows are unaligned.
   int run = 4;
 
   constexpr int row_run() const { return std::min(own_rows, run); }

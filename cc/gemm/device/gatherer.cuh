@@ -6,7 +6,7 @@
 
 namespace jaxgpu::gemm {
 
-// One warp's share of the work: kLineBytes of each of kRows rows, a stage.
+// One warp's share of the work: in each stage, kLineBytes of each of kRows rows.
 //
 // A lane keeps to one k, so it finds its tap once a stage. It reads the rows' origins from a table
 // in shared memory, which the warp fills once a tile. Neighbouring taps read much the same pixels,

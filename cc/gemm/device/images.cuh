@@ -10,7 +10,8 @@
 
 namespace jaxgpu::gemm {
 
-constexpr int kFours = kImageRun / 4 / kThreads;  // A thread's, all in flight at once.
+// Groups of four values that a thread has in flight at once.
+constexpr int kFours = kImageRun / 4 / kThreads;
 
 class Part {
  public:
@@ -57,13 +58,13 @@ class Part {
   }
 
   const int matrix, image, index;
-  ExponentRange* const survey;  // Of the image, one for each part.
+  ExponentRange* const survey;  // The image's survey, with one range for each part.
 
  private:
   const Images& images_;
 };
 
-// Collective.
+// The union of all the block's ranges. Every thread of the block must call this.
 __device__ ExponentRange over_block(ExponentRange range) {
   __shared__ ExponentRange of_warps[kThreads / kWarpSize];
 #pragma unroll

@@ -9,7 +9,7 @@
 
 namespace jaxgpu::gemm {
 
-// Of every kernel that does not say otherwise.
+// Threads per block, for every kernel that does not say otherwise.
 inline constexpr int kThreads = 256;
 inline constexpr int kGroupThreads = 4 * kWarpSize;
 
@@ -27,9 +27,9 @@ struct Packing {
 
 struct Jobs {
   Packing packings[2];
-  int64_t first_blocks;  // That serve the first packing.
+  int64_t first_blocks;  // The blocks that serve the first packing.
   int parts;
-  bool ends_at_the_start;  // Of a survey: it leaves in L2 the first values of k, not the last.
+  bool ends_at_the_start;  // Whether a survey runs backwards, to leave the first values of k in L2.
 };
 
 // An image is cut into runs of values, which its `parts` blocks take in turn.
@@ -73,11 +73,11 @@ struct TileOrder {
   }
 };
 
-// Numbers the blocks of an FMA kernel. If one has several matrices, they follow each other in the
-// batch or are splits of one product, whichever there are more of.
+// Numbers the blocks of an FMA kernel. If a block has several matrices, they follow each other in
+// the batch or are splits of one product, whichever there are more of.
 struct FmaOrder {
   int rows, columns, batch_step, split_step;
-  int k_stride;  // From one of a block's matrices to the next. Zero, if they are in the batch.
+  int k_stride;  // The distance in k between a block's matrices. Zero unless they are splits.
   int down, across, splits;
   int64_t count;
 
@@ -107,7 +107,7 @@ struct FmaOrder {
   }
 };
 
-// A block's rows, and the most that K and N may be.
+// For the stencil kernel: a block's rows, and the most that K and N may be.
 inline constexpr int kStencilRows = 4 * kThreads, kStencilDepth = 64, kStencilColumns = 4;
 
 // The kernel for few rows. Each row in its shared memory has 16 bytes of padding.
@@ -129,7 +129,8 @@ inline constexpr int kVastDepth = kBlockBytes / 4, kVastStages = 3;
 inline constexpr int kMmaSide = 128, kMmaLineBytes = 64;
 inline constexpr int kMmaOriginBytes = kMmaSide * sizeof(Patches::Place);
 constexpr int mma_stage_bytes(int planes) { return 2 * planes * kMmaSide * kMmaLineBytes; }
-// The halves of a stage that two instructions multiply, before the main sum leaves the tensor core.
+// How many halves of a stage the mma kernel adds up before the main sum leaves the tensor core.
+// Either way that takes two instructions.
 constexpr int mma_run(Instructions instructions) { return instructions.has_long_mma() ? 2 : 1; }
 
 inline constexpr int kSteps = kBlockBytes / 32;  // Instructions along k in a stage.
@@ -140,10 +141,10 @@ constexpr int half_panel_rows(bool k_major, int lines) { return k_major ? lines 
 
 struct WgmmaArgs {
   TensorMap a, b, c;
-  bool has_c_map;  // Not if C's rows are unaligned.
+  bool has_c_map;  // False if C's rows are unaligned.
   Product product;
   Schedule schedule;
-  TileOrder order;  // Of whole clusters' tiles.
+  TileOrder order;  // Its tiles are those of whole clusters.
 };
 
 }  // namespace jaxgpu::gemm

@@ -1,4 +1,4 @@
-// What a product keeps in its workspace, from shapes alone. jaxgpu/ffi/ has the same sums.
+// What a product keeps in its workspace, from shapes alone. jaxgpu/ffi/ repeats these sizes.
 #pragma once
 
 #include "gemm/device/problem.h"
@@ -45,7 +45,7 @@ constexpr int survey_parts(int64_t depth) {
   return std::min(ceil_div(depth, 256), int64_t{kMaxSurveyParts});
 }
 
-// Longer lines need more blocks than that, which fold their results into two by atomic operations.
+// Longer lines need more blocks than that. The blocks fold their results into two words by atomics.
 constexpr bool is_surveyed_atomically(int64_t depth) { return depth > 16384; }
 constexpr int survey_blocks(int64_t depth) {
   return is_surveyed_atomically(depth) ? std::min<int64_t>(depth / 256, 512) : survey_parts(depth);
@@ -108,7 +108,7 @@ constexpr Operand packed_layout_as_it_lies(Operand operand, Mode mode) {
   return operand;
 }
 
-// For a B that is multiplied as it lies.
+// The layout for a B that is multiplied unpacked: only its scales are stored.
 constexpr Operand scales_alone(Operand operand, Mode mode) {
   operand.data = nullptr;
   operand.batch_stride = scale_bytes(mode, operand.lines);
@@ -139,8 +139,8 @@ constexpr Splits splits_of(int64_t k, int wanted) {
   return {static_cast<int>(ceil_div(k, depth)), static_cast<int>(depth)};
 }
 
-// A thin B may be many side by side, and then its partial sums could dwarf the operands. So a thin
-// product is made in bands of rows, whose partial sums take turns in so many bytes.
+// A thin B may be many matrices side by side, and then its partial sums could dwarf the operands.
+// So a thin product is made in bands of rows, whose partial sums take turns in this many bytes.
 constexpr int64_t thin_partial_bytes(int64_t rows, int64_t row_bytes) {
   return std::min(rows * row_bytes, std::max(int64_t{1} << 27, 128 * row_bytes));
 }

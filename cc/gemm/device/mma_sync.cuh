@@ -28,7 +28,7 @@ class Panel {
         matrix_(operand.matrix(batch)),
         first_line_(first_line) {}
 
-  // Collective. Starts the copy of every plane.
+  // Starts the copy of every plane. Every thread of the block must call this.
   __device__ void fetch(uint32_t panel, int first_k) const {
     const int row_chunks = k_major() ? kLineBytes / 16 : kSide / kChunk;
 #pragma unroll
@@ -53,7 +53,8 @@ class Panel {
     }
   }
 
-  // 16 lines by 32 bytes, in the order of mma's A. As its B, words 0 and 2 are the first 8 lines.
+  // Loads 16 lines by 32 bytes, in the order of mma's A. When they serve as mma's B, words 0 and 2
+  // are the first 8 lines.
   __device__ Packed<T, kChunk> fragment(uint32_t panel, int plane, int first_line, int half) const {
     const int r = threadIdx.x % 8, line = first_line + threadIdx.x / 8 % 2 * 8;
     const int chunk = 2 * half + threadIdx.x / 16 % 2;

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   __shared__ float square[kSide][kSide + 1];
   __shared__ float factors[kSide];
 
-  // Backwards, so as to start with what the survey left in L2.
+  // Blocks run backwards, so as to start with what the survey left in L2.
   const Work work = find_work(jobs, gridDim.x - 1 - blockIdx.x);
   const Operand &from = work.packing.from, &to = work.packing.to;
   if (work.skipped()) return;

@@ -9,7 +9,8 @@ template <class F>
 __global__ void __launch_bounds__(kThreads)
     pack_images_kernel(const __grid_constant__ Images images) {
   using T = typename F::T;
-  // Backwards, so as to start with what the survey left in L2, and end with what is needed first.
+  // Blocks run backwards, so as to start with what the survey left in L2, and end with what the
+  // product needs first.
   const Part part(images, gridDim.x - 1 - blockIdx.x);
   const Operand& packed = images.packing.to;
   T* to = reinterpret_cast<T*>(const_cast<std::byte*>(packed.matrix(part.matrix)));
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kThreads)
     });
   } else {
     part.for_each_four([&](const Packed<float, 4>& four, int64_t offset, int64_t left) {
-      // The mma kernel rounds what it reads, so no other bits may be left.
+      // The mma kernel rounds again what it reads, so the bits below TF32's must be zero.
       const auto rounded = round_as_mma(Packed<T, 4>::from([&](int j) { return four[j]; }));
       part.store(rounded, to + offset, left);
     });

@@ -19,12 +19,13 @@ struct Sweep {
 
 class Patches {
  public:
-  // A coordinate is a sum of two terms, each smaller than this. So it cannot overflow. There are
-  // fewer channels than this too.
+  // A coordinate is a sum of two terms, each smaller than kReach, so it cannot overflow. The number
+  // of channels is below kReach too.
   static constexpr int kReach = 1 << 30;
 
-  // Where a patch starts, or where a value lies within every patch. `pixel` counts through all the
-  // images. It may wrap around, but is right for any sum of the two that is inside.
+  // Where a patch starts (an origin), or where a value lies within every patch (a tap). `pixel`
+  // counts through all the images. It may wrap around, but an origin's plus a tap's is right
+  // whenever that place is inside the image.
   struct alignas(16) Place {
     int y, x;
     uint32_t pixel;
@@ -82,7 +83,7 @@ class Patches {
     return reinterpret_cast<const T*>(channel + uint64_t{origin.pixel + tap.pixel} * pixel_bytes);
   }
 
-  // It takes an origin and a tap in either order.
+  // Reads the value at an origin and a tap, which may come in either order. Outside, it is zero.
   template <class T>
   T value(bool exists, const void* images, const Place& first, const Place& second) const {
     const T* from = address<T>(images, first, second) + first.channel;

@@ -37,7 +37,7 @@ struct Operand {
   int64_t pitch;  // From one row of the stored matrix to the next.
   int64_t batch_stride;
 
-  // In the modes with two pieces, once packed: the low pieces, and a LineScale for each line.
+  // For a packed operand in two pieces: the offsets of its low pieces and of its lines' LineScales.
   int64_t plane_stride = 0, scales_offset = 0;
 
   static Operand dense(const void* data, DType type, int batches, int lines, int depth,
@@ -53,8 +53,8 @@ struct Operand {
             size * lines * depth};
   }
 
-  // A convolution's A. Each matrix is a dense batch of images, and has a scale for each of those.
-  // Transposed, it has one for each channel.
+  // A convolution's A. Each matrix is a dense batch of images, and has a scale for each image.
+  // Transposed, it has a scale for each channel.
   static Operand images(const void* data, DType type, int batches, const Patches& patches,
                         bool transposed) {
     Operand operand = transposed
@@ -72,7 +72,8 @@ struct Operand {
   }
 };
 
-// A prepared B ends in this word. One that another back end made has no pieces in it, and no seal.
+// A prepared B ends in this word, its *seal*. A B that another back end prepared holds no pieces,
+// and has no seal.
 inline constexpr uint32_t kSeal = 0x6a677031;
 inline constexpr int kSealBytes = 16;
 
@@ -92,10 +93,10 @@ struct Readiness {
 struct Splits {
   int count, depth;
 };
-inline constexpr int kSplitUnit = 64;  // A split has whole stages of any kernel.
+// A split's depth is a multiple of this, so it is whole stages of any kernel.
+inline constexpr int kSplitUnit = 64;
 
-// How a kernel finds an operand. If the copy engine gathers it, that counts as one of the first
-// two.
+// How a kernel finds an operand. One that TMA gathers counts as kKMajor or kLineMajor.
 enum class Source { kKMajor, kLineMajor, kGathered };
 
 struct Product {
@@ -108,8 +109,8 @@ struct Product {
   DType c_type;
   bool gathers;  // Whether this is a convolution.
   Patches patches;
-  bool is_thin;        // Then it runs by FMA on every GPU.
-  bool has_vast_pass;  // Then another kernel makes the results of two vast lines.
+  bool is_thin;        // A thin product runs by FMA on every GPU.
+  bool has_vast_pass;  // Whether sm90_vast.cuh makes the results whose lines are both vast.
 
   bool is_empty() const { return batch == 0 || m() == 0 || n() == 0; }
   int m() const { return a.lines; }

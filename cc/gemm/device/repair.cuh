@@ -1,18 +1,21 @@
 // After a product in two pieces: finds the results that cannot be trusted, and redoes them by FMA.
 //
-// There are two kinds. An inf or NaN may come from the pieces themselves, so none is believed. And
-// in a wide line, each scaled value may be off by 2^-36, which with the neglected low product costs
-// a term under 2^-20. For two wide lines that is K 2^-19 in all: at most K 2^-26 of any scaled
-// result from 2^7 up, or a quarter of what "highest" promises. Smaller results are redone.
+// Two kinds of result are suspect. An inf or NaN may come from the pieces themselves, so none is
+// believed. And in a wide line, each scaled value may be off by 2^-36, which with the neglected low
+// product costs a term under 2^-20. For two wide lines that is K 2^-19 in all: at most K 2^-26 of
+// any scaled result from 2^7 up, or a quarter of what "highest" promises. Smaller results are
+// redone.
 //
-// If K is split, all this holds for each split's sum alone, and so only those are redone. Where a
-// line has an inf or a NaN, that of one split settles the total, and the others do not matter.
+// If K is split, all this holds for each split's sum alone, and so only the suspect splits are
+// redone. Where a line has an inf or a NaN, the split that holds it settles the total, and the
+// other splits do not matter.
 //
 // In a convolution, a row has the scale and the flags of its whole image or channel. An inf or NaN
-// there takes the scale from rows that never read it, so those are checked in every mode.
+// there spoils the scale even of rows that never read it, so those rows are checked in every mode.
 //
-// The choice rests on a result's own two lines, and both ways of redoing it give the same bits, so
-// rows stay independent. Most blocks find no such line, and leave without reading C.
+// Whether a result is redone depends only on its own two lines, and both ways of redoing it give
+// the same bits, so rows stay independent. Most blocks find no suspect line, and leave without
+// reading C.
 #pragma once
 
 #include "common/device/pieces.cuh"
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
                   const __grid_constant__ Operand packed_b,
                   const __grid_constant__ FmaOrder order) {
   constexpr int kOwn = Tile::kOwnRows * Tile::kOwnColumns, kWarps = Tile::kThreads / kWarpSize;
-  // With more to redo, the whole tile is the cheaper way.
+  // With more results than this to redo, it is cheaper to redo the whole tile.
   constexpr int kMostSingles = std::max(Tile::kRows * Tile::kColumns / 256, kWarps);
   static_assert(Tile::kMatrices == 1);
   union Scratch {
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const Corner corner = tile.own;
   float* c = static_cast<float*>(p.c);
 
-  // A line past an edge stands in for the last, so that no load needs a branch.
+  // A line past an edge is replaced by the last line, so that no load needs a branch.
   const auto inside_row = [&](int row) { return min(row, p.m() - 1 - corner.row); };
   const auto inside_column = [&](int column) { return min(column, p.n() - 1 - corner.column); };
   const auto row_scale = [&](int row) {

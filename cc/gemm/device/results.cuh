@@ -27,7 +27,7 @@ struct Strip {
     for (int i = 0; i < kSize; ++i) sums[i] = join_sums(sums[i], cross.sums[i]);
   }
 
-  // Undoes the scaling of the lines, and spoils the results of a B that is not ready.
+  // Undoes the scaling of the lines. If B is not ready, the results become NaN.
   template <class F>
   __device__ void finish(const Product& p, Corner corner) {
     const float validity = p.ready.holds(p.b.index(corner.batch)) ? 1.f : NAN;
@@ -48,7 +48,7 @@ struct Strip {
     }
   }
 
-  // Straight to global memory, for any N.
+  // Stores straight to global memory, for any N.
   template <class Out>
   __device__ void store(const Product& p, Corner corner) const {
     const int columns_left = p.n() - corner.column - column(0);

@@ -56,7 +56,7 @@ class Consumer {
     if constexpr (V::kGathers) sm90::fence_for_copy();
   }
 
-  // Lane r tells block r.
+  // Frees a stage in every block of the cluster: lane r arrives on block r's barrier.
   __device__ void release_if(bool condition, uint32_t empty) const {
     sm90::mbarrier_arrive_in_block_if(condition && lane() < args_.schedule.cluster, empty, lane());
   }
@@ -83,7 +83,8 @@ class Consumer {
   }
 
   // Tensor cores truncate their sums, so the main product is summed there only in short runs. Each
-  // is added to the total while the cross products, too small to care, keep the tensor cores busy.
+  // run is added to the total while the cross products, which are too small for truncation to
+  // matter, keep the tensor cores busy.
   __device__ void multiply_pieces(float (&total)[Sums::kSize], int stages) {
     float part[Sums::kSize], cross[Sums::kSize] = {};
     sm90::pin(cross);

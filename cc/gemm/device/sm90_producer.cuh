@@ -6,7 +6,7 @@
 
 namespace jaxgpu::gemm {
 
-// Calls copy(address, coordinates) for each box in that half.
+// Calls copy(address, coordinates) for each TMA box in one half of a panel.
 template <bool kKMajor, int kLines, class Copy>
 __device__ void for_each_box(uint32_t panel, int half, int line, int k, int plane, int matrix,
                              Copy copy) {
@@ -22,7 +22,8 @@ __device__ void for_each_box(uint32_t panel, int half, int line, int k, int plan
   }
 }
 
-// The next four are for one thread. This one comes first, since it says what a stage will receive.
+// One thread calls the four `request_` functions. `request_b` must come first, since it tells the
+// barrier how many bytes the stage will receive.
 template <class V>
 __device__ void request_b(const WgmmaArgs& args, const Ring<V>& ring, Corner tile, int k) {
   const auto load = [&](uint32_t to, int4 at) { sm90::load_box(to, args.b, at, ring.full()); };
@@ -72,7 +73,8 @@ __device__ void request_patches(const WgmmaArgs& args, const Ring<V>& ring, Corn
   }
 }
 
-// The same, transposed: each 64 rows are channels of one tap. A k past the last meets zeros in B.
+// Like `request_patches`, but transposed: each 64 rows are channels of one tap. A k past the last
+// is multiplied by zeros in B.
 template <class V>
 __device__ void request_taps(const WgmmaArgs& args, const Ring<V>& ring, Corner tile, int k) {
   const Patches& patches = args.product.patches;
@@ -99,7 +101,7 @@ __device__ void for_each_free_stage(const Product& p, Ring<V>& ring, Corner tile
   }
 }
 
-// For the whole of the first warpgroup.
+// All of the block's first warpgroup calls this.
 template <class V>
 __device__ void produce(const WgmmaArgs& args, Ring<V> ring, int warp) {
   const Product& p = args.product;
@@ -111,7 +113,7 @@ __device__ void produce(const WgmmaArgs& args, Ring<V> ring, int warp) {
     for_each_tile<V>(args, [&](Corner tile) {
       gatherer.start(tile.batch, tile.row + warp * kWarpRows);
       for_each_free_stage(p, ring, tile, [&](int k) {
-        // The warps take turns at this, which takes as long as a good part of the gathering.
+        // The warps take turns to request B, since that takes as long as much of the gathering.
         if (threadIdx.x == k / V::kStageDepth % 4 * kWarpSize) request_b(args, ring, tile, k);
         __syncwarp();
         const uint32_t rows = ring.stage() + warp * kWarpRows * kBlockBytes;

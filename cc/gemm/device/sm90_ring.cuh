@@ -22,7 +22,7 @@ struct Variant {
   static constexpr int kThreads = (1 + kGroups) * kGroupThreads;
   static constexpr int kStageDepth = kBlockBytes / sizeof(T);
 
-  // Registers a thread. Where the sums leave room, a producer that gathers keeps an equal share.
+  // Registers per thread. Where the sums leave room, a producer that gathers keeps an equal share.
   static constexpr int kSums = kColumns / 2 * (F::kTwoPieces ? 3 : 1);
   static constexpr bool kMovesRegisters = kGroups > 1 && !(kGathers && kSums <= 96);
   static constexpr int kProducerRegisters = kGathers ? 56 : kGroups == 2 ? 40 : 32;

@@ -1,8 +1,9 @@
 // After a product in float16 pieces: replaces the results whose row and column are both vast.
 //
-// Most of those are too small to trust, as in the square of a Gaussian kernel. They lack range and
-// not precision, so three TF32 products serve, in a third of the time of FMA. The choice rests on a
-// result's own two lines. The pieces are cut on the way to shared memory, and need no workspace.
+// Most of those results are too small to trust, as in the square of a Gaussian kernel. They lack
+// range and not precision, so three TF32 products serve, in a third of the time of FMA. Whether a
+// result is replaced depends only on its own two lines. The pieces are cut on the way to shared
+// memory, and need no workspace.
 #pragma once
 
 #include "common/device/shared.cuh"
@@ -12,7 +13,8 @@
 
 namespace jaxgpu::gemm {
 
-// Lifts the last bit of the least subnormal into the normal range. A vast line has room for that.
+// Values are multiplied by this, which lifts the last bit of the least subnormal into the normal
+// range. A vast line has room for that.
 inline constexpr float kLift = 1 << 24;
 
 // One operand's part of a stage: a high and a low plane, with 32 values of k for each line.
@@ -65,7 +67,7 @@ class VastPanel {
   }
 
  private:
-  // Of a thread's i-th chunk of four values.
+  // The line and the k of a thread's i-th chunk of four values.
   __device__ static int line(int i) {
     return kKMajor ? (i * kThreads + threadIdx.x) / kChunks : threadIdx.x % kLines;
   }
@@ -83,7 +85,7 @@ class VastPanel {
   Packed<float, 4> chunks_[kOwn];
 };
 
-// For a whole warp.
+// The whole warp must call this.
 __device__ bool has_vast_line(const Operand& packed, int batch, int first, int count) {
   bool found = false;
 #pragma unroll 4
@@ -95,7 +97,7 @@ __device__ bool has_vast_line(const Operand& packed, int batch, int first, int c
 
 // Two warpgroups take turns, so that one cuts pieces while the other has the tensor cores. They
 // meet once a stage: the first at the end of its turn, and the second when it has started its
-// products. That one fills its share a stage further ahead, which takes a ring of three.
+// products. The second fills its share a stage further ahead, so the ring needs three stages.
 template <int kGroups, int kColumns, bool kAKMajor, bool kBKMajor, bool kAligned>
 __device__ void multiply_vast(const Product& p, Corner tile, uint32_t shared, int warp,
                               Strip<kColumns>& total) {
@@ -119,7 +121,7 @@ __device__ void multiply_vast(const Product& p, Corner tile, uint32_t shared, in
   };
 
   a.fetch(), b.fetch();
-  wait_for_all();  // The last tile is finished.
+  wait_for_all();  // Everyone has finished the previous tile.
 #pragma unroll 1
   for (int stage = 0; stage <= group; ++stage) fill(stage);
   wait_for_all();

@@ -11,7 +11,7 @@
 
 namespace jaxgpu::gemm {
 
-// Collective. For most operands, the first line settles it.
+// Every thread of the block must call this. For most operands, the first line settles the answer.
 __device__ bool is_all_vast(const Operand& packed) {
   if (!packed.scales(0)[0].vast()) return false;
   bool all = true;
@@ -26,7 +26,7 @@ __device__ bool is_all_vast(const Operand& packed) {
 template <class V>
 __global__ void __launch_bounds__(V::kThreads, 1)
     wgmma_kernel(const __grid_constant__ WgmmaArgs args) {
-  if constexpr (V::F::kScaled) {  // Every result may be the next pass's to make.
+  if constexpr (V::F::kScaled) {  // Leave if the vast pass will make every result.
     const Product& p = args.product;
     if (p.has_vast_pass && is_all_vast(p.a) && is_all_vast(p.b)) return;
   }

@@ -13,7 +13,7 @@
 namespace jaxgpu::gemm {
 
 constexpr int kSide = kSquareSide;
-constexpr int kValues = kSide * kSide / kThreads;  // A thread's, all in flight at once.
+constexpr int kValues = kSide * kSide / kThreads;  // Values that a thread has in flight at once.
 
 // A block's piece of work: a strip of 64 lines of one matrix, and one part of their depth.
 struct Work {
@@ -30,7 +30,7 @@ __device__ ExponentRange& survey_word(const Packing& packing, int matrix, int wo
   return static_cast<ExponentRange*>(packing.survey)[row * from.lines + line];
 }
 
-// From a finished survey. Each four lanes of a warp share a line.
+// A line's scale, from a finished survey. Each group of four lanes must ask for the same line.
 template <class F>
 __device__ LineScale scale_of_line(const Packing& packing, int matrix, int line) {
   const int words = line < packing.from.lines ? survey_words(packing.from.depth) : 0;

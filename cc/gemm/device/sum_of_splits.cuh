@@ -7,7 +7,7 @@
 
 namespace jaxgpu::gemm {
 
-// Each of a result's `adders` threads takes every so-manyth split, and they then meet in a tree.
+// A result has `adders` threads. Each adds every adders-th split, and a tree then adds their sums.
 template <class T, int kInFlight>
 __global__ void __launch_bounds__(kThreads, 4)
     sum_kernel(const float* parts, T* c, int64_t total, int64_t size, int splits, int adders) {

@@ -6,9 +6,9 @@
 namespace jaxgpu::gemm {
 
 inline constexpr int kGroupRows = 64;    // A warpgroup's share of a tile.
-inline constexpr int kBlockBytes = 128;  // Of each line, in one stage.
+inline constexpr int kBlockBytes = 128;  // Bytes of each line in one stage.
 
-// A caller may ask for any of these depths. Unasked, a ring is as deep as fits.
+// A caller may ask for a ring of any of these depths. By default it is as deep as fits.
 inline constexpr int kMinStages = 2, kMaxStages = 6;
 inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
@@ -27,13 +27,14 @@ struct Tile {
   }
 
   // A product in two pieces keeps three sums for each result, and a thread has registers for 192.
-  // Three consumers leave the producer too few to gather.
+  // Three consumers leave the producer too few registers to gather.
   constexpr bool serves(int planes, bool gathers) const {
     return (planes == 1 || columns <= 128) && !(gathers && groups() > 2);
   }
 };
 
-// Several are large, since the last wave of tiles costs as much as a full one, however few it has.
+// There are several large tiles to choose from, since a last wave of tiles costs as much as a full
+// one, however few it has.
 inline constexpr Tile kTiles[] = {{128, 256}, {192, 192}, {128, 192},
                                   {128, 128}, {128, 64},  {64, 64}};
 inline constexpr int kTileCount = std::size(kTiles);

@@ -37,7 +37,7 @@ class BackwardStrand {
         d_projection_(cursor_.track<T>(args.d_projection, kGates, unit_)),
         d_recurrent_(cursor_.track<T>(args.d_recurrent, kGates, unit_)) {}
 
-  // Writes what `finish` would, outside the span.
+  // Zeroes the gradients of the steps outside the span, as `finish` would have.
   __device__ static void clear_idle_steps(const BackwardArgs& args, Place place, Span span) {
     const Cursor cursor(args.problem, {}, place, Pass::kBackward, span.first_idle());
     auto d_projection = cursor.track<T>(args.d_projection, kGates, place.unit);
@@ -54,12 +54,12 @@ class BackwardStrand {
     }
   }
 
-  // Takes up the gradient of the final state.
+  // Loads the gradient of the final state.
   __device__ void start() {
     if (cursor_.inside()) load_states<Cell>(d_state_, args_.d_final, state_offset());
   }
 
-  // In the stepwise kernel, the running gradients wait in the outputs that they end up in.
+  // Reloads the running gradients, which the off-chip kernels keep in their outputs between rounds.
   __device__ void resume() {
     if (!cursor_.inside()) return;
     load_states<Cell>(d_state_, args_.d_initial, state_offset());
@@ -134,7 +134,7 @@ class BackwardStrand {
     was_reset_ = reset_before_;
   }
 
-  // The gradient of one gate of h @ w_hh: the matrix operand.
+  // The gradient of one gate of h @ w_hh, which is the operand of the backward product.
   __device__ Packed<T, V> d_recurrent(int gate) const { return d_slot(Cell::recurrent_slot(gate)); }
 
   // Writes the step's gradients.
@@ -159,7 +159,7 @@ class BackwardStrand {
     advance(cursor_, saved_pre_, saved_before_, d_y_, d_projection_, d_recurrent_);
   }
 
-  // Becomes the strand of a later row, at the same time and with no state yet. `d_bias` goes on.
+  // Moves to a later row at the same time step, and clears the state. `d_bias` keeps accumulating.
   __device__ void move_down(int rows) {
     const int64_t units = cursor_.move_down(args_.problem, args_.masks, rows);
     saved_pre_.pointer += units * kSlots;
@@ -187,7 +187,7 @@ class BackwardStrand {
     }
   }
 
-  // The sum over the steps so far.
+  // The bias gradient, summed over the steps so far.
   __device__ float d_bias(int i, int slot) const { return d_bias_[i][slot]; }
 
  private:

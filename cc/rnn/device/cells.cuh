@@ -20,7 +20,7 @@ struct CellTraits {
   static constexpr int kSlots = slot_count(kCell);
   static constexpr bool kHasC = kCell == CellKind::kLstm;
 
-  // Gate g of x @ w_ih is added to slot g, and gate g of h @ w_hh to this one.
+  // Gate g of x @ w_ih is added to slot g. This returns the slot for a gate of h @ w_hh.
   __device__ static constexpr int recurrent_slot(int gate) {
     return gate == kGates - 1 ? kSlots - 1 : gate;
   }

@@ -15,8 +15,8 @@ struct Place {
   int unit;
 };
 
-// A pointer that moves with the time. Running pointers cost registers, but an address worked out
-// afresh is a long chain of 64-bit instructions, and a step has time for very few.
+// A pointer that advances with the time step. Running pointers cost registers, but an address
+// worked out afresh is a long chain of 64-bit instructions, and a step has time for very few.
 template <class Element>
 struct Track {
   Element* pointer;
@@ -46,7 +46,8 @@ __device__ __forceinline__ int length_of(const Problem& problem, const Masks& ma
   return max(0, min(masks.lengths[group * problem.batch + place.row], problem.steps));
 }
 
-// The steps of a pass that any of some rows takes. The others are idle, and lie all on one side.
+// The steps of a pass in which at least one of the given rows is active. The other steps are idle,
+// and come either all before the span or all after it.
 struct Span {
   int first = 0, steps;
 
@@ -86,7 +87,7 @@ struct Span {
 // gives `reverse` its meaning with no per-row offsets. `ahead` counts steps from the current one.
 class Cursor {
  public:
-  // `done` steps of the pass are already behind.
+  // The cursor starts `done` steps into the pass.
   __device__ Cursor(const Problem& problem, const Masks& masks, Place place, Pass pass, int done)
       : place_(place), units_(problem.hidden - place.unit) {
     const int64_t group = group_of(problem, place.layer);
@@ -108,8 +109,8 @@ class Cursor {
     measure_row(problem, masks);
   }
 
-  // Goes to a later row at the same time, for a fraction of what a new cursor costs. Returns how
-  // far an array of one value a unit has moved.
+  // Moves to a later row at the same time step, for a fraction of what a new cursor costs. Returns
+  // the distance moved, in elements of an array that has one value per unit.
   __device__ int64_t move_down(const Problem& problem, const Masks& masks, int rows) {
     const int64_t tokens = int64_t{rows} * (problem.time_major ? 1 : problem.steps);
     place_.row += rows;
@@ -133,7 +134,7 @@ class Cursor {
   // Whether the thread's i-th unit takes the current step. Padding units never do.
   __device__ bool live(int i) const { return active() && i < units_; }
 
-  // Follows this row through an array with `per_unit` values a unit at each [..., R], starting
+  // Returns a pointer that follows this row through an array of [..., R, per_unit * H], starting
   // `column` values in. Call it before the cursor moves.
   template <class Element, class Array>
   __device__ Track<Element> track(Array* array, int per_unit, int column) const {
@@ -159,7 +160,7 @@ class Cursor {
     reset_times_ = masks.resets && length_ > 0 ? length_ - is_reversed(problem, place_.layer) : 0;
   }
 
-  // Unsigned, so that a time before the start compares as one past the end.
+  // Unsigned, so that a time before the start compares as if it were past the end.
   __device__ uint32_t time(int ahead) const {
     return static_cast<uint32_t>(time_) + ahead * time_step_;
   }

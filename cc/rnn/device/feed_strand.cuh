@@ -1,8 +1,8 @@
 // The strand of a *feed*, which is the product between two layers of a stack. It has no state.
 //
-// Going forward it takes the lower layer's y to the upper layer's projection, and going back it
-// takes their gradients the other way. The upper layer's w_ih has the shape of a w_hh, so the
-// kernels take a feed for one more layer.
+// Going forward it maps the lower layer's y to the upper layer's projection, and going back it maps
+// their gradients the other way. The upper layer's w_ih has the shape of a w_hh, so the kernels
+// treat a feed as one more layer.
 #pragma once
 
 #include "rnn/device/cursor.cuh"
@@ -29,7 +29,8 @@ class FeedStrand {
         dropout_(cursor_.track<const T>(args.dropout, 1, place.unit)),
         to_(cursor_.track<T>(args.to, kSums, place.unit)) {}
 
-  __device__ static void clear_idle_steps(const Args&, Place, Span) {}  // Nobody reads them.
+  // Nobody reads a feed's results for idle steps.
+  __device__ static void clear_idle_steps(const Args&, Place, Span) {}
 
   __device__ void start() {
     Inputs first = {};

@@ -44,7 +44,7 @@ class ForwardStrand {
     }
   }
 
-  // Zeroes the outputs outside the span, even the unread ones, which jax_debug_nans would see.
+  // Zeroes the outputs outside the span. That includes unread ones, since jax_debug_nans sees them.
   __device__ static void clear_idle_steps(const ForwardArgs& args, Place place, Span span) {
     const Cursor cursor(args.problem, {}, place, Pass::kForward, span.first_idle());
     auto y = cursor.track<T>(args.y, 1, place.unit);
@@ -61,7 +61,7 @@ class ForwardStrand {
     }
   }
 
-  // Takes up the caller's state, ready for the first step.
+  // Loads the initial state, or the reset state if the first step begins with a reset.
   __device__ void start() {
     if (cursor_.inside()) load_states<Cell>(state_, args_.initial, cursor_.state_offset() + unit_);
     const bool reset = cursor_.reset_before(0);
@@ -69,7 +69,7 @@ class ForwardStrand {
     for (int i = 0; i < V; ++i) state_[i] = reset ? reset_state_[i] : state_[i];
   }
 
-  // In the stepwise kernel, the state waits where the final state goes.
+  // Reloads the state, which the off-chip kernels keep in the final state's buffers between rounds.
   __device__ void resume() {
     if (cursor_.inside()) load_states<Cell>(state_, args_.final, cursor_.state_offset() + unit_);
   }
@@ -130,7 +130,7 @@ class ForwardStrand {
     }
   }
 
-  // The next step's, which is h.
+  // The operand of the next step's product, which is h.
   __device__ Packed<T, V> operand(int) const {
     return Packed<T, V>::from([&](int i) { return state_[i].h; });
   }
@@ -155,7 +155,7 @@ class ForwardStrand {
     advance(cursor_, projection_, y_, saved_pre_, saved_h_, saved_c_);
   }
 
-  // Becomes the strand of a later row, at the same time and with no state yet.
+  // Moves to a later row at the same time step, and clears the state.
   __device__ void move_down(int rows) {
     const int64_t units = cursor_.move_down(args_.problem, args_.masks, rows);
     projection_.pointer += units * kGates;
@@ -200,8 +200,8 @@ class ForwardStrand {
   // The step in progress.
   State before_[V];
   float pre_[V][kSlots], h_after_[V];
-  bool keeps_step_[V];  // Whether the next step starts from this one's result,
-  State otherwise_[V];  // and if not, from what.
+  bool keeps_step_[V];  // Whether the next step starts from this one's result.
+  State otherwise_[V];  // The state that the next step starts from if not.
 };
 
 }  // namespace jaxgpu::rnn

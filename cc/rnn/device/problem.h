@@ -9,23 +9,24 @@ namespace jaxgpu::rnn {
 
 enum class CellKind { kLstm, kGru, kTanh, kRelu, kGenerated };
 
-// Going forward, the product takes one vector to G of them. Going back, it takes G vectors to one.
+// Going forward, the product maps one vector to G, one for each gate. Going back, it maps G to one.
 // A generated cell has the pass that its product's shape implies, whatever it computes.
 enum class Pass { kForward, kBackward };
 
-// The vectors that go into the product, and those that come out of it.
+// How many vectors go into the product, and how many come out of it.
 constexpr int operand_count(Pass pass, int gates) { return pass == Pass::kForward ? 1 : gates; }
 constexpr int sum_count(Pass pass, int gates) { return pass == Pass::kForward ? gates : 1; }
 
 // How the recurrent product is taken. kTf32x3 is three TF32 products, and is for float32 alone.
 enum class Arithmetic { kTensorCore, kTf32x3, kFma };
 
-// Column blocks in a stock cell's weights.
+// The number of gates, each of which is a block of columns in a stock cell's weights.
 constexpr int gate_count(CellKind cell) {
   return cell == CellKind::kLstm ? 4 : cell == CellKind::kGru ? 3 : 1;
 }
 
-// Pre-activations of one unit. A GRU keeps the two halves of its third gate apart.
+// A unit has one *slot* for each pre-activation. A GRU keeps the two halves of its third gate
+// apart.
 constexpr int slot_count(CellKind cell) { return cell == CellKind::kGru ? 4 : gate_count(cell); }
 
 // Arrays hold `hidden` units padded to a multiple of this, so that every row is 16-byte aligned.
@@ -33,13 +34,13 @@ inline constexpr int kUnitAlignment = 8;
 
 inline constexpr int kMostGates = 4;
 
-// What the host knows of a cell that jaxgpu/_scan wrote. All but `gates` count for one unit.
+// What the host knows of a cell that jaxgpu/_scan wrote. Every field but `gates` is per unit.
 struct GeneratedCell {
   int gates;
-  int carried;       // Words that outlast the product.
+  int carried;       // Words that must be kept across the product.
   int registers;     // Words that a thread holds at once.
-  int instructions;  // In a step.
-  int bytes;         // That a step reads and writes.
+  int instructions;  // Instructions in one step.
+  int bytes;         // Bytes that one step reads and writes.
 };
 
 struct Problem {
@@ -49,18 +50,18 @@ struct Problem {
   int directions;  // R: 1, or 2 when a second set of weights runs in reverse.
   int steps;       // T
   int batch;       // B
-  int hidden;      // The units that count. The rest of `pitch` is read as padding, written as zero.
+  int hidden;      // The real units. The rest of `pitch` is padding, and is written as zero.
   int pitch;       // H
   bool time_major;
   bool reverse;
   float cell_clip;  // Infinity for none.
   GeneratedCell generated = {};
-  int stages = 1;  // Of a stack: its layers and the feeds between them.
+  int stages = 1;  // In a stack, the number of layers plus the feeds between them.
 
   constexpr bool is_generated() const { return cell == CellKind::kGenerated; }
   constexpr int gates() const { return is_generated() ? generated.gates : gate_count(cell); }
 
-  // One set of recurrent weights each.
+  // The number of sets of recurrent weights. The kernels call each one a layer.
   int64_t layers() const { return int64_t{groups} * directions * stages; }
 };
 
@@ -78,7 +79,7 @@ struct Masks {
   const uint8_t* resets;   // [...], optional
 };
 
-// Enough to redo any step on its own, so the backward pass needs no state and no y.
+// The forward pass saves enough to redo any step alone, so the backward pass needs no state or y.
 template <class Void, class Float>
 struct Residuals {
   Void* preactivations;  // [..., R, H, S]
@@ -86,7 +87,8 @@ struct Residuals {
   Float* c_before;       // [..., R, H]; LSTM only. It has no bound, so it is never narrowed.
 };
 
-// The biases as a layer stores them. Joining them first would cost a single step a launch.
+// The two biases as a layer stores them. Adding them beforehand would cost a call of a single step
+// one more launch.
 struct GateBiases {
   const void *input, *recurrent;  // [N, R, G, H]
   bool is_float32;                // Otherwise they have the problem's dtype.
@@ -99,12 +101,12 @@ struct ForwardArgs {
   const void* projection;  // [..., R, G, H]: x @ w_ih
   const void* w_hh;        // [N, R, H, G, H]
   const float* bias;       // [N, R, S, H], optional
-  GateBiases gate_biases;  // optional, in its place
+  GateBiases gate_biases;  // optional, in place of `bias`
   Masks masks;
   States<const float> initial;      // optional
   States<const float> reset_state;  // optional
   // [N, R, B, H], optional: the h that the first step multiplies, after any reset. It spares the
-  // stepwise kernel a round and a barrier, which are half of a single step.
+  // stepwise kernel a round and a barrier, which are half the time of a single-step call.
   const void* first_h;
 
   void* y;                           // [..., R, H]
@@ -125,7 +127,7 @@ struct BackwardArgs {
   States<const float> d_final;  // optional
 
   void* d_projection;  // [..., R, G, H]
-  void* d_recurrent;   // The same for h @ w_hh. GRU only: for other cells the two are equal.
+  void* d_recurrent;   // The gradient of h @ w_hh. GRU only: otherwise it equals d_projection.
   float* d_bias;       // [N, R, B, S, H], optional. Summed over time; the caller sums the batch.
   States<float> d_initial;
   States<float> d_reset_state;  // optional
@@ -142,12 +144,12 @@ struct FeedArgs {
   const void* w_hh;  // The upper layer's w_ih.
   Masks masks;
   const void* dropout;  // [..., H], optional: a factor for each value of the lower layer's y.
-  void *from, *to;      // y and the projection, or d_projection and d_y.
+  void *from, *to;      // Forward, y to the projection. Backward, d_projection to d_y.
 };
 
 inline constexpr int kMostLayers = 8;  // jaxgpu/ffi/rnn.py repeats this.
 
-// Layers and feeds are in the order of their work, so the backward pass has the top layer first.
+// Layers and feeds are in the order that they run, so the backward pass has the top layer first.
 template <class Args>
 struct StackArgs {
   static constexpr Pass kPass = Args::kPass;
@@ -157,7 +159,7 @@ struct StackArgs {
   FeedArgs<kPass> feeds[kMostLayers - 1];
 };
 
-// A generated cell reads and writes arrays of its own. jaxgpu/ffi/scan.py repeats their limit.
+// A generated cell reads and writes arrays of its own. jaxgpu/ffi/scan.py repeats kMostBuffers.
 template <Pass kPass_>
 struct GeneratedArgs {
   static constexpr Pass kPass = kPass_;
@@ -165,7 +167,7 @@ struct GeneratedArgs {
 
   Problem problem;
   const void* w_hh;
-  Masks masks;        // None. The cell applies its own.
+  Masks masks;        // Always null: the cell applies its own masks.
   uint32_t* carried;  // [words, N, B, H], for the kernels that keep nothing on chip.
   void* buffers[kMostBuffers];
 };

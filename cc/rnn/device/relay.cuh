@@ -1,8 +1,8 @@
 // How the stages of a stack hand each other their results, while all of them run.
 //
-// There is no flag and no fence. An array starts out full of ones, and its reader polls the data
-// itself. No result has those bits, since arithmetic and conversions give only positive NaNs. Each
-// place is written once, so a writer never waits for its reader.
+// There is no flag and no fence. An array starts out with every bit set, and its reader polls the
+// data itself. No result has those bits, since arithmetic and conversions give only positive NaNs.
+// Each element is written once, so a writer never waits for its reader.
 #pragma once
 
 #include "common/device/memory.cuh"

@@ -1,9 +1,9 @@
 // One warp's piece of the recurrent weights: a panel of 32 values of m by 64 bytes of k.
 //
-// Lane 4g + q holds m = 4g ... 4g + 3 and the q-th 16-byte *chunk* of k. That is not the order
-// that mma's documentation draws, but a sum does not care about the order of k as long as both
-// operands agree. In this one, the operand is a plain 16-byte load (chunk q of batch row g), and
-// the lane ends up with four adjacent sums for each of the rows 2q and 2q + 1.
+// Lane 4g + q holds m = 4g ... 4g + 3 and the q-th 16-byte *chunk* of k. That is not the order that
+// mma's documentation draws, but a sum does not care about the order of k as long as both operands
+// agree. In this order, the operand is a plain 16-byte load (chunk q of batch row g), and the lane
+// ends up with four adjacent sums for each of the rows 2q and 2q + 1.
 #pragma once
 
 #include "common/device/integer.h"
@@ -24,8 +24,8 @@ template <class T>
 struct Slab {
   Chunk<T> rows[4];
 
-  // `first` is this lane's first element, and `pitch` the distance between rows of w_hh. The
-  // backward pass finds k adjacent in memory, the forward pass m.
+  // `first` is this lane's first element, and `pitch` the distance between rows of w_hh. In memory,
+  // k is contiguous for the backward pass, and m for the forward pass.
   template <Pass kPass>
   __device__ static Slab load(const T* first, int64_t pitch, bool inside) {
     Slab slab = {};
@@ -62,7 +62,7 @@ struct Fragments {
 
   Fragments() = default;
 
-  // Three TF32 products need all the bits.
+  // Rounds the weights for mma, unless three TF32 products need all their bits.
   __device__ Fragments(const Slab<T>& slab, bool tf32x3) {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
@@ -107,12 +107,14 @@ class PanelSums {
   float d_[2][kChains][4] = {};
 };
 
-// The same for three TF32 products. With kChains = 2 the two cross products are summed apart.
+// PanelSums for three TF32 products. With kChains = 2 the two cross products are summed apart.
 template <int kChains>
 class Tf32x3PanelSums {
  public:
   __device__ void add(Fragments<float> weights, const Chunk<float>& operand) {
-    compute_now(weights);  // Or their low pieces would be kept, in registers that are not there.
+    // Otherwise the compiler would keep the weights' low pieces, and there are no registers for
+    // them.
+    compute_now(weights);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int half = i / 2, pair = i % 2;

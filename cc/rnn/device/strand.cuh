@@ -1,7 +1,7 @@
 // A *strand* is a few adjacent units of one row, which one thread takes through the cell. It is all
 // that a kernel knows of a cell, so the stock cells and generated ones run in the same kernels.
 //
-// A round takes the sums of one product to the operand of the next. Kernels make these calls:
+// A round turns the sums of one product into the operand of the next. Kernels make these calls:
 //
 //   start()                       takes up the first state, and makes the first operand
 //   fetch(inputs, ahead)          starts a round's loads; prefetch(ahead) only asks L2 for them

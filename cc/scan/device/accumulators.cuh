@@ -22,7 +22,7 @@ struct Fragment {
   static constexpr int kVectors = sizeof(T) / 2;
   Vector vectors[kVectors];
 
-  // Of column g + 8 * half, and of the lane's own k from 0 to 3.
+  // The weight of column g + 8 * half, at the lane's own k from 0 to 3.
   __device__ float at(int half, int k) const {
     return kVectors == 2 ? vectors[k / 2 % kVectors][k % 2 * 2 + half]
                          : vectors[0][(k / 2 * 2 + half) * 2 + k % 2];
@@ -34,7 +34,7 @@ template <class T, int kCount, int kStride>
 struct Rows {
   Packed<T, 4> parts[kCount];
 
-  // Where its part of a row is in a granule.
+  // The byte offset, within a granule, of the lane's part of a row.
   __device__ static int offset(int row) {
     return (row * kGranule + 4 * lane_in_group()) * sizeof(T);
   }
@@ -50,7 +50,7 @@ struct Rows {
   }
 };
 
-// What the two on tensor cores share. With fewer than eight rows, mma's other rows repeat them.
+// The base of MmaSums and Tf32x3Sums. With fewer than eight rows, mma's other rows repeat them.
 template <class T, int kRows>
 struct OnTensorCores {
   static constexpr int kRowTiles = ceil_div(kRows, 8);
@@ -69,7 +69,8 @@ struct OnTensorCores {
   }
 };
 
-// Each mma waits for the last on the same sums, so a warp with few tiles keeps several chains.
+// An mma waits for the previous one on the same sums, so a warp with few tiles keeps several
+// independent chains of sums.
 template <class T, int kRows, int kChains>
 class MmaSums : public OnTensorCores<T, kRows> {
   using Base = OnTensorCores<T, kRows>;

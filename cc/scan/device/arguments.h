@@ -10,7 +10,7 @@ inline constexpr int kMaxSteps = 1 << 30;
 
 struct Arguments {
   void* buffers[kMaxBuffers];  // The operands, and then the results.
-  void* posts;                 // For the link through L2. It starts out as zeros.
+  void* posts;                 // Memory for the link through L2. It starts out as zeros.
   int steps, first_team;
 };
 

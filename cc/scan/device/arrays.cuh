@@ -13,7 +13,7 @@ struct Array {
   static constexpr bool kHasSteps = kHasSteps_, kHasGroups = kHasGroups_, kHasRows = kHasRows_;
 };
 
-// What all of a cell's arrays share. `Index` holds the place of any value in them.
+// What all of a cell's arrays share. `Index` is wide enough for the offset of any value in them.
 template <int kGroups_, int kRows_, bool kReverse, class Index_>
 struct Arrays {
   using Index = Index_;
@@ -23,7 +23,7 @@ struct Arrays {
   static constexpr int64_t kStepSize =
       A::kWidth * (A::kHasGroups ? kGroups : 1) * (A::kHasRows ? kRows : 1);
 
-  // From a value to the same one in the next step.
+  // The distance from a value to the same value in the next step.
   template <class A>
   static constexpr int64_t kAdvance = !A::kHasSteps ? 0
                                       : kReverse    ? -kStepSize<A>

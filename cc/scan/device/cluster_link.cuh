@@ -22,7 +22,7 @@ class ClusterLink {
   // No block may leave while a store to or from it is in flight.
   __device__ void close() const { sm90::cluster_sync(); }
 
-  // The threads copy a chunk in pieces of 16 bytes. This is where one goes in an even step.
+  // Threads copy a chunk in pieces of 16 bytes. A route says where one piece goes in an even step.
   template <class P>
   struct Route {
     static constexpr uint32_t kPieces = P::kChunkBytes / 16;

@@ -5,8 +5,8 @@
 
 namespace jaxgpu::scan {
 
-// They stay as they are in memory, in whole registers, until they are read. Otherwise the compiler
-// packs or moves a narrow value at once, by an instruction that waits for the load.
+// The values stay as they are in memory, in whole registers, until they are read. Otherwise the
+// compiler packs or moves a narrow value at once, by an instruction that waits for the load.
 template <class T, int N = 1>
 class Fetched {
   static constexpr int kBytes = N * sizeof(T);
@@ -23,7 +23,7 @@ class Fetched {
     }
   }
 
-  // It keeps its values when `condition` is false.
+  // The old values are kept when `condition` is false.
   __device__ void load_if(bool condition, const T* from) {
     if constexpr (kBytes == 1) {
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2]; }"

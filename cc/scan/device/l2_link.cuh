@@ -43,7 +43,8 @@ class L2Link {
   struct Post {
     uint64_t first, second;
   };
-  static constexpr int kMostInFlight = 8;  // Of a thread's loads, for one parcel.
+  // The most loads that a thread has in flight for one parcel.
+  static constexpr int kMostInFlight = 8;
 
   __device__ static uint32_t tag(int step) { return step + 1; }
 
@@ -130,7 +131,7 @@ class L2Link {
     }
   }
 
-  // The first loads of every parcel are in flight together. Warps with no part in one skip it.
+  // The first loads of all parcels are in flight together. A warp skips a parcel it has no part in.
   template <class P, class... Rest>
   __device__ void collect(int step) const {
     constexpr uint32_t kAll = Batch<P>::kAll, kStride = Batch<P>::kSize * Team::kThreads;

@@ -91,7 +91,7 @@ JAXGPU_UNARY(sqrt_, sqrtf)
 JAXGPU_UNARY(tan_, tanf)
 #undef JAXGPU_UNARY
 
-// `kCoarse` is for a result that is meant to have 16 bits.
+// `kCoarse` picks a faster approximation, for a result that is meant to have 16 bits.
 template <int kCoarse = 0>
 JAXGPU_OPERATION float exp_(float x) {
   return kCoarse ? __expf(x) : expf(x);

@@ -27,14 +27,15 @@ __device__ __forceinline__ int operand_offset(uint32_t k) {
   return ((k / kGranule * Team::kRows + Team::row()) * kGranule + k % kGranule) * sizeof(T);
 }
 
-// `kRound` is for plain TF32 products.
+// `kRound` rounds the value to TF32, as plain TF32 products need.
 template <class T, bool kRound>
 __device__ __forceinline__ void write_operand(bool exists, int place, float value) {
   if constexpr (kRound) value = __uint_as_float(round_tf32_bits(__float_as_uint(value)));
   if (exists) shared_at<T>(place) = T(value);
 }
 
-// Scattered sums lie as quads, [pair of rows][tile][g][half][row], so that a lane sends one whole.
+// Scattered sums are laid out as [pair of rows][tile][g][half][row], so that each lane sends one
+// whole quad.
 template <int kColumns>
 __device__ __forceinline__ int quad_offset(uint32_t row, uint32_t column) {
   const int in_tile = column % 8 * 4 + column / 8 % 2 * 2 + row % 2;
@@ -53,7 +54,8 @@ __device__ __forceinline__ float read_sums(int place) {
   }
 }
 
-// One column by one thread, for heads too ragged for tiles. Its weights are `kWidth` apart.
+// One thread multiplies one column, for heads too ragged for tiles. The column's weights are
+// `kWidth` apart.
 template <class Team, int kDepth, int kWidth>
 __device__ __forceinline__ float multiply_alone(int operand, uint32_t first, const float* weights) {
   float sum = 0;
@@ -146,12 +148,12 @@ class Multiplier : Shape {
   __device__ static uint32_t first_column(int pass, int tile) {
     return threadIdx.x / kWarpSize % kGroups * kGranule + distance(pass, tile);
   }
-  // In columns, from the warp's first tile.
+  // The columns from the warp's first tile to this one.
   __device__ static int distance(int pass, int tile) {
     return (pass * kTiles + tile) * kGroups * kGranule;
   }
 
-  // Of this lane's first sum for a tile.
+  // The byte offset of this lane's first sum for a tile.
   __device__ static int place_of(int pass, int tile) {
     const uint32_t column = first_column(pass, tile) + lane_group();
     if constexpr (kScatters) {
@@ -194,7 +196,7 @@ class Multiplier : Shape {
   template <class Write>
   __device__ void run_pass(int pass, int operand, Write write) const {
     Sums sums[kTiles];
-    // `turn` is known when compiling, and picks the chain.
+    // `turn` is a compile-time constant, and picks the chain of sums.
     const auto multiply = [&](const Round& weights, int round, int turn) {
       const bool exists = kGranules % kParts == 0 || round * kParts + part() < kGranules;
       typename Sums::Operand b;

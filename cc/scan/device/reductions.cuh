@@ -35,7 +35,7 @@ struct Partials {
     }
   }
 
-  // The same, where each `kLanes` lanes want one run and can share the work.
+  // Like `read`, where each group of `kLanes` lanes wants the same run and shares the work.
   template <int kCount, int kLanes>
   __device__ static T read_together(int step, int run, T identity) {
     const int first = first_of<kCount>(run);
@@ -73,7 +73,8 @@ struct Partials {
     return value;
   }
 
-  // A unit that a thread lacks may belong to a run that is out of reach.
+  // The index of a run's first partial. It is clamped, since a unit that a thread lacks may belong
+  // to a run that is out of reach.
   template <int kCount>
   __device__ static int first_of(int run) {
     const int first = run * kCount - Parcel::first_rank() * kPerChunk;

@@ -8,7 +8,7 @@
 
 namespace jaxgpu::scan {
 
-// Where the thread stands. The kernel takes each head of each group for a layer.
+// A thread's position in the problem. The kernel treats each head of each group as a layer.
 template <class Arrays_, int kHeads_, int kUnits_>
 struct Seat {
   using Arrays = Arrays_;
@@ -32,7 +32,7 @@ struct Seat {
   static constexpr int share(int width) { return ceil_div(width, kHeads); }
   __device__ int unit_of(int width, int v) const { return head * share(width) + unit + v; }
   __device__ bool has(int width, int v) const {
-    if (width % (kHeads * kUnits) == 0) v = 0;  // Then one answer serves all of its units.
+    if (width % (kHeads * kUnits) == 0) v = 0;  // All of the thread's units then have one answer.
     return has_row() && unit + v < share(width) &&
            (width % kHeads == 0 || unit_of(width, v) < width);
   }
@@ -51,11 +51,11 @@ class Segment {
   static constexpr bool kIsDense = kStep == 1 && kWidth % (Seat::kHeads * V) == 0 &&
                                    Array::kWidth % V == 0 && kStart % V == 0 &&
                                    (!kHasRuns || (kRun % V == 0 && kJump % V == 0));
-  // A thread's units take so many accesses, of so many values each.
+  // A thread's units take kAccesses loads or stores, of kEach values each.
   static constexpr int kAccesses = kIsDense || kIsOneValue ? 1 : V, kEach = kIsDense ? V : 1;
 
  public:
-  // It loads nothing for a step that does not exist, and then keeps its values.
+  // For a step that does not exist, this loads nothing and keeps the old values.
   __device__ void fetch(const Seat& seat, int step, int ahead) {
 #pragma unroll
     for (int v = 0; v < kAccesses; ++v) {
@@ -93,7 +93,7 @@ class Segment {
     return seat.has(kWidth, v) && (!Array::kHasSteps || step < seat.steps);
   }
 
-  // `step` exists. What is known when compiling is added last, so that it costs no instruction.
+  // `step` must exist. Compile-time offsets are added last, so that they cost no instruction.
   __device__ static T* at(const Seat& seat, int step, int ahead, int v) {
     using Index = typename Arrays::Index;
     constexpr bool kGoesBack = kStep < 0 || kJump < 0;

@@ -1,5 +1,5 @@
 // A generated cell as a strand, so that it runs in the kernels of the stock cells.
-// rnn/device/strand.cuh has the calls that those make.
+// rnn/device/strand.cuh lists the calls that those kernels make.
 //
 // The cell's step has one product. A round *closes* one step, from that product's sums on, and then
 // *opens* the next, up to its operand. jaxgpu/_scan/kernel/strand_source.py writes a `Cell::Step`
@@ -59,7 +59,7 @@ class GeneratedStrand {
     step_.open(seat_);
   }
 
-  // A unit that does not exist has weights of zero, but it may hold a NaN.
+  // A unit that does not exist sends zero. Its weights are zero, but it may hold a NaN.
   __device__ Packed<T, V> operand(int gate) const {
     return Packed<T, V>::from(
         [&](int v) { return seat_.has(Cell::kOperandWidth, v) ? step_.operand(gate, v) : 0.f; });

@@ -1,5 +1,6 @@
-// Where a thread stands. A team of blocks takes some rows of one group through every step. Each
-// block has a share of every vector's units, and deals it out to the lanes of each row.
+// A thread's position in a generated loop. A team of blocks takes some rows of one group through
+// every step. Each block has a share of every vector's units, and deals it out to the lanes of each
+// row.
 #pragma once
 
 #include "common/device/integer.h"
@@ -15,7 +16,7 @@ __device__ __forceinline__ T& shared_at(int offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 
-// Operands are padded with zeros that nobody writes again.
+// Zeroes shared memory once, which gives the operands their padding. Nobody writes that again.
 template <int kBytes>
 __device__ __forceinline__ void clear_shared() {
   for (int i = 16 * threadIdx.x; i < kBytes; i += 16 * blockDim.x) {
@@ -48,7 +49,7 @@ class Team {
   __device__ int group() const { return group_; }
   __device__ bool has_row() const { return has_row_; }
 
-  // A place in this thread's row.
+  // The address of element `place` in this thread's row.
   template <class Array>
   __device__ auto* at(int buffer, int step, int place) const {
     return Arrays::template at<Array>(a_.buffers[buffer], a_.steps, step, group_, row_, place);
@@ -60,7 +61,8 @@ class Team {
   bool has_row_;
 };
 
-// A thread's values v = 0, 1, ... of a vector. One that it lacks stands for a unit that exists.
+// Maps a thread's values v = 0, 1, ... to a vector's units. A value that the thread lacks is
+// clamped to a unit that exists.
 template <class Team, int kWidth, int kShare>
 struct Units {
   static constexpr bool kLanesAreFull = kShare % Team::kLanes == 0;

@@ -33,7 +33,7 @@ struct Columns {
     }
   }
 
-  // Rounds value(i), for each of the same, into `row`.
+  // Rounds value(i) into `row`, for each of the thread's values that lies within the row.
   template <class T, class Value>
   __device__ void store(T* row, Value value) const {
 #pragma unroll

@@ -29,8 +29,8 @@ struct CrewSize {
 
 inline constexpr int kZeroTurns = 8;  // The rows that a crew clears in the backward pass.
 
-// Few columns and many parts: so a block of their sum is narrow, and its threads split the parts
-// too.
+// The sum of the parts has few columns and many parts. So its blocks are narrow, and their threads
+// share out the parts too.
 inline constexpr int kColumns = 16, kSumRows = 32, kSumThreads = kColumns * kSumRows;
 
 }  // namespace jaxgpu::tokens

@@ -18,7 +18,7 @@ class Normalizer {
   template <class L>
   __device__ Normalizer(const Crew<L>& crew, Row<T, L>& x, float share, float epsilon)
       : origin_(kHeadroom * x.first_of_row()) {
-    float means[kMayOverflow ? 2 : 1] = {};  // Of the offsets, and of their magnitudes.
+    float means[kMayOverflow ? 2 : 1] = {};  // The means of the offsets and of their magnitudes.
     const auto add_offsets = [&](const Columns<L>& columns) {
       columns.for_each([&](int i) {
         means[0] += offset(x[i]) * share;
@@ -44,8 +44,8 @@ class Normalizer {
 
  private:
   static constexpr bool kMayOverflow = !std::is_same_v<T, float16>;
-  static constexpr float kHeadroom = kMayOverflow ? 0.25f : 1;  // For two subtractions.
-  // Either way, the sum of up to 2^31 squares stays within float32's normal range.
+  static constexpr float kHeadroom = kMayOverflow ? 0.25f : 1;  // Leaves room for two subtractions.
+  // Whether or not a row is shrunk, the sum of up to 2^31 squares stays in float32's normal range.
   static constexpr float kLargeOffset = 0x1p30f, kShrinkLarge = 0x1p-80f;
 
   __device__ float offset(float x) const { return fmaf(x, kHeadroom, -origin_); }

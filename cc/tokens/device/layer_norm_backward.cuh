@@ -79,8 +79,8 @@ __global__ void __launch_bounds__(kMostCrewThreads, 1)
         d_bias[i] += d_y[i];
       });
       if (!crew.loops() || !gradients.parts) return;
-      // Registers hold the sums of only one segment, so these go on in memory. Such a crew is a
-      // whole block, and nobody else touches its part.
+      // Registers hold the sums of only one segment, so a crew that loops accumulates in memory.
+      // Such a crew is a whole block, and nobody else touches its part.
       columns.for_each([&](int i) {
         const int column = columns.of_value(i);
         part(0)[column] = (turn == first_turn ? 0 : part(0)[column]) + d_scale[i];

@@ -7,7 +7,7 @@
 
 namespace jaxgpu::tokens {
 
-// Between a map's two arrays: from the padded one to the compact one, or back if `expand`.
+// A copy between a map's two arrays: from the padded one to the compact one, or back if `expand`.
 struct Copy {
   DType type;
   int width;  // D
@@ -16,7 +16,8 @@ struct Copy {
   void* to;
 };
 
-// Of the chosen rows of x. The sequences form equal groups, each with a scale and bias of its own.
+// A LayerNorm of the chosen rows of x. The sequences form equal groups, each with its own scale and
+// bias.
 struct LayerNorm {
   DType type;
   bool float32_parameters;  // Otherwise scale and bias are of x's type.
@@ -39,7 +40,7 @@ struct LayerNorm {
   int64_t parts_bytes() const { return int64_t{groups} * parts() * 2 * width * sizeof(float); }
 };
 
-// Those that are not wanted are null.
+// Gradients that are not wanted are null.
 struct Gradients {
   void* d_x;
   void* d_scale;

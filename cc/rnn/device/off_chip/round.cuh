@@ -9,9 +9,9 @@ namespace jaxgpu::rnn {
 // One tile's product. Whatever lies past `rows`, `units` or `depth` reads as zero.
 template <class T>
 struct Factors {
-  const T* weights;  // The tile's first, in w_hh.
+  const T* weights;  // The tile's first weight in w_hh.
   int weight_pitch, gate_pitch;
-  const T* operand;  // Its first row.
+  const T* operand;  // The tile's first row of the operand.
   int64_t operand_pitch;
   int rows, units, depth;
   bool from_the_end;  // A hint: start with the part of the weights that L2 saw last.
@@ -36,8 +36,8 @@ __device__ __forceinline__ Factors<T> factors_of(const Args& args, Place corner,
           round % 2 == 0};
 }
 
-// Round 0 takes up the state. Round r multiplies the operand that round r - 1 left in the scratch,
-// and takes step r - 1.
+// Round 0 loads the initial state. Round r multiplies the operand that round r - 1 left in the
+// scratch, and takes step r - 1.
 template <class Args, class Cell, class T, int V>
 class StrandRound {
   using Strand = StrandOf<Args, Cell, T, V>;
@@ -102,8 +102,8 @@ class StrandRound {
   bool starts_;
 };
 
-// For a stock cell. Round r multiplies the gradients that round r - 1 wrote, then takes step r if
-// there is one.
+// A round of a stock cell's backward pass. Round r multiplies the gradients that round r - 1 wrote,
+// then takes step r if there is one.
 template <class Cell, class T, int V>
 class BackwardRound {
  public:

@@ -16,7 +16,7 @@ namespace jaxgpu::rnn::stepwise {
 
 extern __shared__ __align__(128) uint8_t shared[];
 
-// Collective. Takes one tile through one round.
+// Runs one round of one tile. Every thread of the block must call this.
 template <class Product, class Args, class Await>
 __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* scratch,
                                          Place corner, int round, Await await_operand) {
@@ -51,7 +51,7 @@ __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* 
     };
   };
 
-  // A small tile's loads overlap its product. A large one has no registers for that.
+  // A small tile loads its cells' inputs during the product. A large one lacks the registers.
   if constexpr (kRowsAtOnce == kG.rows) {
     Round own = cells(first_row);
     own.load();
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, Product::kGeometry.blocks_at_once)
       const auto [layer, down] = tiles.down.divide(stripe);
       const Place corner = {layer, down * Product::kGeometry.rows,
                             across * Product::kGeometry.units};
-      if (tile != blockIdx.x) __syncthreads();  // The last tile's sums have been read.
+      if (tile != blockIdx.x) __syncthreads();  // All threads have read the previous tile's sums.
       run_tile<Product>(args, scratch, corner, round, [&] {
         if (round > rounds.first && tile == blockIdx.x) barrier.wait();
       });

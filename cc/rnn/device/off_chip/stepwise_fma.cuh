@@ -58,7 +58,7 @@ struct FmaProduct {
     }
   }
 
-  // The four lanes of a group each summed their own chunks.
+  // Adds up the sums of a group's four lanes, each of which took its own chunks of k.
   __device__ static void store(const Sums& sums, float* to) {
 #pragma unroll
     for (int row = 0; row < kLeastRows; ++row) {

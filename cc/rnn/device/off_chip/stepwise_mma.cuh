@@ -10,20 +10,20 @@
 
 namespace jaxgpu::rnn::stepwise {
 
-// Rows in shared memory. Their granules are permuted, so that a column of them spans the banks.
+// Rows in shared memory, swizzled in runs of kGranuleBytes so that a column spans the banks.
 // Padding would do that too, but cp.async is slower to rows that are not aligned.
 template <int kRows, int kRowBytes, int kGranuleBytes = 16>
 struct Rectangle {
   static constexpr int kPitch = kRowBytes, kBytes = kRows * kRowBytes;
 
-  // Eight rows further on, the permutation is the same.
+  // The swizzle repeats every eight rows.
   __device__ static uint32_t offset(uint32_t row, uint32_t byte) {
     constexpr int kLineBytes = std::min(kRowBytes, 128);
     const uint32_t line = row / (128 / kLineBytes);
     return row * kRowBytes + (byte ^ (line * kGranuleBytes % kLineBytes));
   }
 
-  // Collective. Whatever lies past `rows` and `columns` becomes zero.
+  // The whole block must call this. Whatever lies past `rows` and `columns` becomes zero.
   template <class T>
   __device__ static void copy(uint32_t to, const T* from, int64_t pitch, int rows, int columns) {
     constexpr int kAcross = kRowBytes / 16, kDown = kThreads / kAcross;
@@ -38,7 +38,7 @@ struct Rectangle {
   }
 };
 
-// One mma's 16 values of m by 8 rows.
+// The accumulators of one mma: 16 values of m by 8 rows.
 template <class T, bool kTf32x3>
 struct FragmentSums {
   float d[4] = {};
@@ -81,7 +81,7 @@ class MmaProduct {
       return (f.from_the_end ? turns - 1 - turn : turn) * kDepth;
     };
 
-    // The first weights travel while other blocks still work on the operand.
+    // Start copying the first weights while other blocks still work on the operand.
 #pragma unroll 1
     for (int turn = 0; turn < min(turns, kG.stages - 1); ++turn) {
       copy_weights(f, first_k(turn), ring + turn * kG.stage_bytes());
@@ -154,7 +154,7 @@ class MmaProduct {
     Operand::copy(stage + kG.weight_bytes(), f.operand + k, f.operand_pitch, f.rows, f.depth - k);
   }
 
-  // Four blocks of 8 rows by 16 bytes, of which this lane names one row.
+  // Loads four matrices of 8 rows by 16 bytes. Each lane passes the address of one row.
   template <bool kTranspose = false>
   __device__ static Chunk<T> load_blocks(const uint8_t* row) {
     Chunk<T> words;
@@ -162,8 +162,8 @@ class MmaProduct {
     return words;
   }
 
-  // mma's A for the warp's i-th 16 values of m, and its 32 bytes of k among those from `byte` on.
-  // What differs by lane is worked out apart from what is constant, so that little is left to do.
+  // Loads mma's A for the warp's i-th 16 values of m, and its 32 bytes of k from `byte` on. The
+  // lane's part of the address is kept apart from the constant part, to save instructions.
   __device__ static Chunk<T> load_weights(const uint8_t* stage, int i, int byte) {
     if constexpr (kPass == Pass::kBackward) {
       const uint32_t own =
@@ -188,7 +188,7 @@ class MmaProduct {
     }
   }
 
-  // mma's B twice, for the warp's i-th 16 rows.
+  // Loads two of mma's B fragments, which cover the warp's i-th 16 rows.
   __device__ static Chunk<T> load_operand(const uint8_t* stage, int i, int byte) {
     const uint32_t own = Operand::offset(first_row() + lane() / 16 * 8 + lane() % 8,
                                          32 * split() + lane() / 8 % 2 * 16);

@@ -30,7 +30,7 @@ struct Geometry {
   int rows, units;
   int panels;          // Runs of `units` values that make up m.
   int splits;          // Sets of warps that share out k. Each leaves its own sums.
-  int blocks_at_once;  // On a multiprocessor. Two, where the registers allow.
+  int blocks_at_once;  // Blocks on one multiprocessor: two where the registers allow.
 
   // On tensor cores: the warps of a set, and a ring of stages that each hold a stretch of k.
   int warps_across, warps_down;
@@ -40,7 +40,7 @@ struct Geometry {
   constexpr int weight_bytes() const { return m() * depth_bytes; }
   constexpr int stage_bytes() const { return weight_bytes() + rows * depth_bytes; }
 
-  // The sums, as [split][row][m], take the ring's place. The 4 spreads stores over the banks.
+  // The sums, as [split][row][m], reuse the ring's memory. The 4 spreads stores over the banks.
   constexpr int sum_pitch() const { return m() + 4; }
   constexpr int shared_bytes() const {
     return std::max(stages * stage_bytes(), splits * rows * sum_pitch() * 4);
@@ -66,24 +66,25 @@ constexpr Geometry geometry(Schedule schedule, Pass pass, int gates, Instruction
   g.warps_across = g.units > 16 ? 2 : 1;
   g.warps_down = std::max(g.rows / 32, 1);
   g.splits = kWarps / (g.warps_across * g.warps_down);
-  // Every warp gets at least one mma's 32 bytes, and a small tile more, to spare it barriers.
+  // A stage gives every warp at least one mma's 32 bytes of k. A small tile gets deeper stages, so
+  // that it passes fewer barriers.
   g.depth_bytes = std::max(32 * g.splits, 128) * (g.m() + g.rows <= 128 && g.panels == 1 ? 2 : 1);
   g.stages = instructions.has_async_copies() ? std::clamp(96 * 1024 / g.stage_bytes(), 3, 6) : 2;
   return g;
 }
 
-// Neighbouring tiles share their rows.
+// How a step's tiles are numbered. Consecutive tiles have the same rows and different units.
 struct Tiles {
   int count;
   Divisor across, down;
 };
 
-// Those that one launch runs.
+// The rounds that one launch runs, including `last`.
 struct Rounds {
   int first, last;
 };
 
-// Round 0 only writes the first operand, so a call that is given it starts later.
+// Round 0 only writes the first operand, so a call that is given that operand starts at round 1.
 inline const void* first_operand(const ForwardArgs& args) { return args.first_h; }
 template <class Args>
 const void* first_operand(const Args&) {

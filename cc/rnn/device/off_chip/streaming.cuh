@@ -16,8 +16,9 @@ namespace jaxgpu::rnn::streaming {
 
 using Sums = Packed<float, kThreadUnits>;
 
-// The cells start a task only once both of these threads have seen them end the last, so neither
-// can miss a phase. A release takes a microsecond, which the cells are spared.
+// One thread runs `announce_ends` and another `admit_cells`. The cells start a task only once both
+// have seen them end the previous one, so neither thread can miss a barrier phase. A release takes
+// a microsecond, so this thread makes it in place of the cells.
 __device__ __forceinline__ void announce_ends(const Problem& problem, const Launch& launch) {
   const Shared shared(launch.geometry);
   int parity = 1;
@@ -39,8 +40,9 @@ __device__ __forceinline__ void admit_cells(const Problem& problem, const Launch
   });
 }
 
-// In a stock cell's backward pass, a thread's rows add their bias gradients into the first one's,
-// once a task. The caller sums the batch anyway, and a row each would be half of all the traffic.
+// In a stock cell's backward pass, a thread adds the bias gradients of all its rows into its first
+// row's, once per task. The caller sums the batch anyway, and updating every row would be half of
+// all the traffic.
 template <class Args, class Cell>
 class BiasGradient {
  public:
@@ -101,7 +103,7 @@ __device__ __forceinline__ void read_sums(Sums (&sums)[kPanels], const Geometry&
   }
 }
 
-// Each block of a cluster takes its share of the tile's rows, with the sums of all.
+// Each block of a cluster runs the cells of its share of the tile's rows, from all blocks' sums.
 template <class Cell, class T, class Args>
 __device__ __forceinline__ void run_cells(const Args& args, const Launch& launch, int thread) {
   const Geometry& g = launch.geometry;

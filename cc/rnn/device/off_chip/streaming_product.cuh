@@ -21,7 +21,7 @@ struct Box {
   int bytes;
 };
 
-// One warp. For each stage of a task, loads the box locate(task) at that stage's k.
+// One warp calls this. For each stage of a task, it loads the box locate(task) at that stage's k.
 template <class Args, class Locate>
 __device__ __forceinline__ void feed(const Args& args, const Launch& launch, int offset,
                                      Locate locate) {
@@ -44,7 +44,7 @@ __device__ __forceinline__ void feed(const Args& args, const Launch& launch, int
   });
 }
 
-// Weights depend on nothing, so they travel while the operand is still being made.
+// The weights depend on no earlier round, so they load while the operand is still being computed.
 template <class Args>
 __device__ __forceinline__ void feed_weights(const Args& args, const Launch& launch) {
   feed(args, launch, 0, [&](const Task& task) {
@@ -53,7 +53,8 @@ __device__ __forceinline__ void feed_weights(const Args& args, const Launch& lau
   });
 }
 
-// Where the last round left the task's rows. `operand_shape` in launch.cc has the axes.
+// The TMA coordinates at which the previous round left the task's rows. `operand_shape` in
+// launch.cc defines the axes.
 template <class Args>
 __device__ __forceinline__ int4 operand_place(const Problem& p, const Task& task) {
   const int row = task.corner.row, layer = task.corner.layer;
@@ -76,7 +77,7 @@ __device__ __forceinline__ void feed_operand(const Args& args, const Launch& lau
   });
 }
 
-// One warpgroup. The rows are wgmma's M, 64 at a time.
+// One warpgroup calls this. The batch rows are wgmma's M, 64 at a time.
 template <class T, int kRows, int kM, class Args>
 __device__ __forceinline__ void multiply(const Args& args, const Launch& launch) {
   const Shared shared(launch.geometry);
@@ -131,7 +132,7 @@ __device__ __forceinline__ void multiply(const Args& args, const Launch& launch)
   });
 }
 
-// Takes the variant that has the launch's tile. The cells are the same code for all of them.
+// Calls the `multiply` that matches the launch's tile. The cells' code is the same for every tile.
 template <class T, int kPanels, int kUnits = kMostM, class Args>
 __device__ __forceinline__ void multiply_any_tile(const Args& args, const Launch& launch) {
   constexpr int kM = kPanels * kUnits;

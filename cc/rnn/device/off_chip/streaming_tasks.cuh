@@ -21,7 +21,7 @@ struct Task {
   int round;
   Place corner;
   uint32_t* counter;
-  uint32_t may_start_at;  // The count when the stripe's last round has ended.
+  uint32_t may_start_at;  // The value of `counter` once the stripe has ended the previous round.
 
   // A step that none of the tile's rows takes needs no product. The whole warp must call this.
   template <class Args>
@@ -72,11 +72,12 @@ class Shared {
     return start() + row * g_.sum_row_bytes() + (4 * m ^ (row % 2 * 64 + row / 2 % 2 * 32));
   }
 
-  // These have a phase for each task that multiplies, and every block of the cluster arrives.
+  // These two barriers have a phase for each task that multiplies. Every block of the cluster
+  // arrives on them.
   __device__ uint32_t sums_written() const { return barrier(0); }
   __device__ uint32_t sums_read() const { return barrier(1); }
 
-  // These have a phase for each task.
+  // These two barriers have a phase for every task.
   __device__ uint32_t cells_may_start() const { return barrier(2); }
   __device__ uint32_t cells_done() const { return barrier(3); }
 

@@ -18,16 +18,16 @@ inline constexpr int kCellsAtOnce = kCellThreads * kThreadUnits;
 inline constexpr int kLeastRows = 64, kMostRows = 128;
 inline constexpr int kLeastM = 32, kMostM = 128, kLeastUnits = 16;
 inline constexpr int kMostSplits = 8;
-inline constexpr int kDepthBytes = 128;  // Of k, in a stage.
+inline constexpr int kDepthBytes = 128;  // Bytes of k in one stage.
 inline constexpr int kMostStages = 12;
 inline constexpr int kBarrierBytes = 16 * kMostStages + 32;
-inline constexpr int kCounterBytes = 32;  // A sector each.
+inline constexpr int kCounterBytes = 32;  // Each counter has a cache sector to itself.
 inline constexpr int kTransposeSide = 64, kTransposeThreads = 256;
 
 struct Schedule {
   int rows, units;
   int splits;  // Blocks in a cluster. They share out a tile's k, and then its rows.
-  int band;    // Stripes that are taken side by side, so that they share each fetch of the weights.
+  int band;    // Stripes that run side by side, so that they share each fetch of the weights.
 };
 
 struct Geometry : Schedule {
@@ -60,13 +60,13 @@ inline Geometry geometry(const Problem& p, Pass pass, Schedule schedule, int sha
 // The kernel's second argument.
 struct Launch {
   TensorMap weights, operand;
-  // For a last stripe that is not full, since TMA is slower to fill a row than to load one.
-  // Whatever lies in the rest of a stage makes sums that nobody uses.
+  // The operand's map for a last stripe that is not full, since TMA is slower to zero-fill a row
+  // than to load one. The stale rows in the rest of a stage give sums that nobody uses.
   TensorMap short_operand;
   Geometry geometry;
   void* h;             // The operand's two copies, if it is in the scratch.
-  uint32_t* counters;  // For each stripe, the blocks' tasks that have ended. They may wrap.
-  float* d_bias;       // Taken out of the arguments: cells add up their own rows first.
+  uint32_t* counters;  // For each stripe, how many tasks its blocks have ended. They may wrap.
+  float* d_bias;       // Moved here from the arguments, since a thread first adds up its own rows.
 };
 
 // The parts of the scratch, in order. Each size is a multiple of 32 bytes.

@@ -1,12 +1,12 @@
-// The pass before the streaming kernel's forward one. wgmma needs k contiguous for TF32, and for
-// panels of under 64 units, so the weights are first transposed.
+// Transposes the weights before the streaming kernel's forward pass. wgmma needs k contiguous for
+// TF32, and for panels of under 64 units.
 #pragma once
 
 #include "rnn/device/off_chip/streaming_tiling.h"
 
 namespace jaxgpu::rnn::streaming {
 
-// [layer][k][m] to [layer][m][k], a square a block. Both sizes are multiples of 8.
+// Maps [layer][k][m] to [layer][m][k], one square per block. Both sizes are multiples of 8.
 template <class Word>
 __global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(const Word* from, Word* to, int depth, int m) {

@@ -1,9 +1,10 @@
 // How one kind of warp in a block tells the other that data is ready, or has been read. Every
 // thread of one side signals, and every thread of the other awaits, once in each phase.
 //
-// With mbarriers, a signal does not wait. GPUs before Hopper could only spin on those, so there
-// both sides meet at a named barrier. That costs little, because the two sides take strict turns,
-// and the one that awaits is mostly there already. It does rule out several tiles in flight.
+// With mbarriers, a signal does not wait. GPUs before Hopper could only spin on an mbarrier, so on
+// them both sides meet at a named barrier. That costs little, because the two sides take strict
+// turns, and the one that awaits has mostly arrived already. It does rule out several tiles in
+// flight.
 #pragma once
 
 #include "common/device/sm90.cuh"
@@ -38,7 +39,7 @@ class Handover {
 
  private:
   static constexpr bool kUsesMbarriers = kInstructions.has_clusters();
-  static constexpr int kBarrier = 2;  // The wide kernel's multipliers have 1 to themselves.
+  static constexpr int kBarrier = 2;  // The wide kernel's multipliers use named barrier 1.
 
   uint32_t mbarrier_;
   int threads_;

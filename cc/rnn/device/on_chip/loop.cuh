@@ -9,7 +9,8 @@
 //   await_sums(round)
 //   read_sums(round, gate)              for each gate that it gets; going back, only gate 0
 //
-// The last round stops after its first two calls. That operand is one too many, to spare a branch.
+// The last round stops after its first two calls. Its operand is unused, but sending it saves a
+// branch.
 #pragma once
 
 #include "rnn/device/strand.cuh"
@@ -40,7 +41,7 @@ __device__ __forceinline__ void run_strand(const Args& args, Place place, Span s
 
 #pragma unroll 1
   for (int round = 0; round < span.steps; ++round) {
-    // While the multipliers work.
+    // This part overlaps the multipliers' product.
     strand.begin(inputs);
     strand.fetch(inputs, 1);
     strand.prefetch(kPrefetchSteps);
@@ -85,7 +86,7 @@ __device__ __forceinline__ void run_strand(const BackwardArgs& args, Place place
 
 #pragma unroll 1
   for (int round = 0; round < span.steps; ++round) {
-    // While the multipliers work.
+    // This part overlaps the multipliers' product.
     strand.finish();
     strand.begin(inputs);
     strand.fetch(inputs, 1);

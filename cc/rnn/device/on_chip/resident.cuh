@@ -1,13 +1,13 @@
 // The resident kernel: one launch runs the whole time loop, with w_hh held on chip.
 //
 // A cluster owns a few batch rows of one layer, and each of its blocks some of the units. Clusters
-// never wait for each other, so there may be any number. On a GPU that has none, one block owns all
-// the units. A block has two kinds of warp:
+// never wait for each other, so there may be any number. On a GPU without clusters, one block owns
+// all the units. A block has two kinds of warp:
 //
 //   multipliers   keep the weights in registers, and do nothing but the recurrent product;
 //   cells         keep the state, apply the gates, and do all the traffic with global memory.
 //
-// A step is bound by latency, so each kind does its chores while the other is on the critical path.
+// A step is bound by latency, so each kind does its other work while it waits for the other kind.
 // This file has the multipliers, which are the same in both passes, and the kernel around them.
 #pragma once
 
@@ -72,7 +72,8 @@ class Multiplier {
       }
       port.sums_sent(turn);
     }
-    // Cell warps send one operand too many, which spares their loop a branch.
+    // Cell warps send one operand too many, which spares their loop a branch. Wait for that one
+    // too.
     for (; turn.round == steps; next_turn()) port.await_operand(turn);
   }
 

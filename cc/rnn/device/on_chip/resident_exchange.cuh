@@ -2,9 +2,9 @@
 // hand each other data.
 //
 // In every round, cell warps send a tile's operand to the multiplier warps, which send sums back.
-// Each is a `Handover` in the receiver's block, which that block's own senders signal. A store that
-// crosses the cluster counts its bytes on the same mbarrier, so nobody waits for anything of
-// another block's but its data.
+// Each transfer has a `Handover` in the receiver's block, which that block's own senders signal. A
+// store that crosses the cluster counts its bytes on the same mbarrier, so a block waits only for
+// another block's data, and never for its threads.
 //
 // Two stages are enough. To send in round r + 2, a warp needs round r + 1's reply from every block
 // that it sends to, and each of them sent that only after all its warps had read round r.
@@ -29,8 +29,8 @@ struct Layout {
   static constexpr int kBlocks = kGeometry.blocks;
   static constexpr bool kClustered = kBlocks > 1;
 
-  // Registers a thread. Where they can be moved, the two kinds of warp share 256. When the weights
-  // leave little over, the cell warps get what they can do with.
+  // Registers per thread. Where warps can trade registers, a multiplier and a cell thread have 256
+  // between them. When the weights need many, a cell thread gets only kLeanCellRegisters.
   static constexpr int kWeightRegisters = 16 * kGeometry.warp_panels * kGeometry.held_slabs;
   static constexpr int kLeanCellRegisters =
       (kThreadUnits == 2 ? 88 : 96) + (kPass == Pass::kBackward ? 8 : 0);
@@ -128,7 +128,8 @@ class Exchange {
   int threads_, remote_bytes_;
 };
 
-// A cell thread's end: `row` is its row of the tile, and `unit` its first unit in the block.
+// A cell thread's end of the link. `row` is its row of the tile, and `unit` its first unit in the
+// block.
 template <class L>
 class CellPort : Exchange<L> {
   using Base = Exchange<L>;
@@ -185,7 +186,7 @@ class CellPort : Exchange<L> {
   uint32_t operand_, sums_;
 };
 
-// A multiplier thread's end. Slabs and panels count from the warp's first.
+// A multiplier thread's end of the link. Slabs and panels are counted from the warp's first.
 template <class L>
 class MultiplierPort : Exchange<L> {
   using Base = Exchange<L>;

@@ -25,8 +25,8 @@ inline constexpr int kTileRows = 8;
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kRegisterSlabs = 8;  // 128 registers a thread; the rest go to shared memory.
 
-// A multiplier thread needs up to 168 registers. Where cell warps cannot give it some of theirs, a
-// block has only as many of them as leaves every thread that number.
+// A multiplier thread needs up to 168 registers. Where cell warps cannot give up registers, a block
+// has few enough cell warps that every thread can have 168.
 inline constexpr int kUnmovedRegisters = 168;
 constexpr int cell_warps(Instructions instructions) {
   return instructions.can_move_registers() ? 8 : 4;
@@ -35,16 +35,16 @@ constexpr int on_chip_threads(Instructions instructions) {
   return (kMultiplierWarps + cell_warps(instructions)) * kWarpSize;
 }
 
-// handover.cuh says why.
+// Several tiles in flight need mbarriers, as handover.cuh explains.
 constexpr int most_tiles(Instructions instructions) { return instructions.has_clusters() ? 4 : 1; }
 
 struct Tiling {
-  int width;         // Serves H up to this.
+  int width;         // The largest H that this tiling serves.
   int units;         // U. A cluster has width / U blocks.
   int thread_units;  // Adjacent units of one row that a cell thread owns.
 
-  // Three TF32 products are bound by the tensor cores, so they have no use for fewer, busier cell
-  // threads.
+  // Three TF32 products are bound by the tensor cores, so they gain nothing from tilings with
+  // fewer, busier cell threads.
   constexpr bool serves_tf32x3() const { return thread_units == 2; }
 };
 
@@ -56,19 +56,19 @@ inline constexpr Tiling kTilings[] = {
 inline constexpr int kTilingCount = std::size(kTilings);
 
 struct Geometry {
-  int blocks;                        // In a cluster.
+  int blocks;                        // Blocks in a cluster.
   bool remote_operand, remote_sums;  // Which hand-over crosses the cluster, if either.
 
-  int panels, slabs;  // Of the block's weights.
+  int panels, slabs;  // The size of the block's weights, along m and along k.
   int splits;         // Warps that share a panel, each with its own slabs.
   int multipliers;    // Warps with any work.
   int warp_panels, warp_slabs;
-  int held_slabs;  // Of each of a warp's panels, in registers.
+  int held_slabs;  // How many slabs of each of a warp's panels stay in registers.
 
   int sum_parts;  // Partial sums that a cell thread adds up.
-  int sum_pitch;  // Floats from one row of them to the next.
+  int sum_pitch;  // Floats from one row of sums to the next.
 
-  // Shared memory: the weights that registers cannot hold, then two stages a tile.
+  // Shared memory holds the weights that registers cannot, and then two stages for each tile.
   static constexpr int kBarrierBytes = 128;
   int spill_bytes, operand_bytes, sum_bytes;
 
@@ -114,8 +114,8 @@ constexpr Geometry geometry(Tiling tiling, Pass pass, int gates, int element_byt
 // What a launch chooses at run time.
 struct Schedule {
   int tiling;      // Index into kTilings.
-  int tiles;       // In a cluster. One tile's product overlaps another's cells and exchange.
-  int rows;        // In a tile. Fewer than 8 wastes tensor-core work but shortens the rest.
+  int tiles;       // Tiles per cluster. One tile's product overlaps another's cells and exchange.
+  int rows;        // Rows per tile. Fewer than 8 wastes tensor-core work but shortens the rest.
   int tile_warps;  // Cell warps that serve a tile.
   bool tf32x3;     // Each product is three TF32 products.
 

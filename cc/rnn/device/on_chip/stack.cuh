@@ -1,7 +1,7 @@
-// What a kernel asks of its arguments, which are those of one layer or those of a stack.
+// Overloads that let a kernel take the arguments of either one layer or a stack.
 //
 // A stack's *stages* are its layers and the feeds between them, in the order of their work. The
-// kernel takes each for a layer of its own, and they all run at once, a few steps apart.
+// kernel treats each stage as a layer, and they all run at once, a few steps apart.
 #pragma once
 
 #include "rnn/device/on_chip/loop.cuh"

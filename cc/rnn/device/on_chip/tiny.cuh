@@ -9,7 +9,8 @@
 
 namespace jaxgpu::rnn::tiny {
 
-// The pitch is compiled in: a branch would keep the chores from filling the cell's idle cycles.
+// The pitch is compiled in, since a branch would keep the compiler from filling the cell's idle
+// cycles with the step's other work.
 template <class Cell_, class T_, Pass kPass_, int kPitch_>
 struct Layout {
   using Cell = Cell_;
@@ -47,7 +48,8 @@ class Port {
     stages_.values[round & 1][gate][lane()] = value[0];
   }
 
-  // The first gate's values start on their way at once, and the chores hide their latency.
+  // Starts to read the first gate's values at once, so that the loop's other work hides the
+  // latency.
   __device__ void operand_sent(int round) {
     __syncwarp();
 #pragma unroll
@@ -78,7 +80,7 @@ class Port {
   }
 
  private:
-  static constexpr int kChains = ceil_div(4, kGates);  // Four at once hide an FMA's latency.
+  static constexpr int kChains = ceil_div(4, kGates);  // Four chains in all hide an FMA's latency.
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 

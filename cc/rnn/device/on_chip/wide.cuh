@@ -2,7 +2,8 @@
 //
 // As in the resident kernel, a block has multiplier warps and cell warps. Its team trades the
 // operand through L2, so blocks wait for each other, and the launch is cooperative: CUDA starts it
-// only when all of them can run at once. A team takes the jobs, of a few rows each, one at a time.
+// only when all of them can run at once. A *job* is a few rows of one layer, and a team runs its
+// jobs one at a time.
 #pragma once
 
 #include "common/device/activation.cuh"
@@ -41,8 +42,8 @@ struct Launch : Assignment {
     return {rings, ring_slots, team(), schedule.rows, geometry};
   }
 
-  // Calls visit(corner, span) for each of the team's jobs. They are neighbours, so that they mostly
-  // share their weights.
+  // Calls visit(corner, span) for each of the team's jobs. A team's jobs are consecutive, so that
+  // they mostly share their weights.
   template <class Args, class Visit>
   __device__ void for_each_job(const Args& args, Visit visit) const {
     const int64_t end = jobs * (team() + 1) / schedule.teams;
@@ -60,7 +61,7 @@ extern __shared__ __align__(128) uint8_t shared[];
 
 __device__ float* sums_area() { return reinterpret_cast<float*>(shared + Geometry::kHeadBytes); }
 
-// Each happens once a round.
+// Each event happens once per round.
 enum Event { kSumsWritten, kSumsRead };
 
 template <class L>
@@ -78,7 +79,8 @@ class Multiplier {
 
   struct Sums {
     float values[kPanels][kTiles][kChains][4];
-    uint32_t roots[kTiles];  // If scaled, the largest so far in the lane's row of the operand.
+    // If scaled, the largest root of a scale so far in the lane's operand row.
+    uint32_t roots[kTiles];
   };
 
  public:
@@ -117,7 +119,8 @@ class Multiplier {
     }
     store(sums);
     handover<L>(launch_, kSumsWritten).signal();
-    if (ring_.starts_a_period(round - 1)) fence_acquire();  // It waits here, while the cells work.
+    // The fence is slow, so it goes here, where it overlaps the cells' work.
+    if (ring_.starts_a_period(round - 1)) fence_acquire();
     handover<L>(launch_, kSumsRead).await(round % 2);  // Polling any sooner would only crowd L2.
   }
 
@@ -157,7 +160,8 @@ class Multiplier {
     }
   }
 
-  // A lane has row g of the operand, but the sums of rows 2q and 2q + 1.
+  // Fetches a value of row 2q + odd. Lane 4g + q has row g of the operand, but the sums of rows 2q
+  // and 2q + 1.
   __device__ static float for_sums(float of_row, int odd) {
     return __shfl_sync(~0u, of_row, 4 * (2 * lane_in_group() + odd));
   }
@@ -171,14 +175,15 @@ class Multiplier {
       uint32_t& root = sums.roots[tile];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) root = max(root, parcels[i].roots[tile]);
-      root = max(root, __shfl_xor_sync(~0u, root, 2));  // Lanes 2i and 2i + 1 have the same.
+      root = max(root, __shfl_xor_sync(~0u, root, 2));  // Lanes 2i and 2i + 1 already agree.
 
       // Roots are powers of two, so subtracting their bits divides them.
       const float inverse = __uint_as_float(2 * __float_as_uint(1.f) - root);
       const auto ratio = [&](uint32_t own) { return __uint_as_float(own) * inverse; };
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        // Twice over, since the ratio's square would reach zero in float16 before the values do.
+        // Multiply by the ratio twice, since its square would reach zero in float16 before the
+        // values do.
         const float factor = ratio(parcels[i].roots[tile]);
         const uint32_t both = float16::pair(factor, factor);
 #pragma unroll

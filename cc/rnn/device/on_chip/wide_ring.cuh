@@ -1,12 +1,12 @@
 // The link through L2, by which a team's blocks hand each other the operand: a ring of slots.
 //
 // There is no flag and no barrier between blocks. A slot starts out full of a word that no result
-// can be, and readers poll the data itself. Conversions give only positive NaNs, so all ones will
-// do.
+// can be, and readers poll the data itself. That word is all ones, a negative NaN, since
+// conversions give only positive NaNs.
 //
-// A block that sends round r has read all of r - 1. Every block computed that from its last reads
-// of r - 2, so none of those reads can still be to come. The sender empties its own part of that
-// slot, which round r + S - 2 will use if there are S slots.
+// A block that sends round r has read all of round r - 1. Every block computed its part of r - 1
+// from its last reads of r - 2, so no read of r - 2 can still be to come. The sender therefore
+// empties its own part of r - 2's slot, which round r + S - 2 will use if there are S slots.
 //
 // A fence takes about as long as a step, so there is only one of each kind in a period of P rounds,
 // with P <= S - 3. Senders pass a release fence after they send a round f that starts a period, and
@@ -22,13 +22,14 @@
 
 namespace jaxgpu::rnn::wide {
 
-// What the tensor cores multiply. float16 has TF32's precision, and scales give it the range.
+// `Narrow<T>` is the type that the tensor cores multiply. A scaled type becomes float16, which has
+// TF32's precision, and the scales give it the range.
 template <class T>
 inline constexpr bool kIsScaled = is_scaled(kDType<T>, kInstructions);
 template <class T>
 using Narrow = std::conditional_t<kIsScaled<T>, float16, T>;
 
-// They order as the magnitudes do, with NaN on top.
+// The bits of |x|. As integers they order as the magnitudes do, with NaN on top.
 __device__ __forceinline__ uint32_t magnitude_bits(float x) {
   return __float_as_uint(x) & ~0u >> 1;
 }
@@ -36,8 +37,8 @@ __device__ __forceinline__ LineScale scale_for(uint32_t largest) {
   return {ExponentRange::of(__uint_as_float(largest)), true};
 }
 
-// A slot is [slab][row][64 bytes]. Any scales follow: for each block's 16 values of a row,
-// the root of the factor that they were divided by. Polling costs by the cache line, so whatever a
+// A slot is [slab][row][64 bytes]. Any scales follow: for each block's 16 values of a row, the
+// square root of the factor that they were divided by. Polling costs by the cache line, so what a
 // warp loads at once is one dense run, and the scales are [slab][16 rows][row of 8][block][tile].
 template <int kTiles>
 class Ring {
@@ -62,7 +63,7 @@ class Ring {
   __device__ int slab_bytes() const { return rows_ * kSlabBytes; }
   __device__ int slab_scale_bytes() const { return rows_ * 8; }
 
-  // Rounds count on from one job to the next.
+  // Round numbers continue from one job to the next.
   __device__ std::byte* slot(uint32_t round) const {
     return slots_ + (round & (length_ - 1)) * slot_bytes_;
   }
@@ -78,7 +79,7 @@ class Ring {
   int length_, rows_, slabs_, slot_bytes_;
 };
 
-// These go to L2, where every block sees the same. Each word arrives whole.
+// These stores and loads go to L2, where every block sees the same values. Each word arrives whole.
 
 __device__ __forceinline__ void post(const uint32_t (&w)[1], void* to) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(w[0]) : "memory");

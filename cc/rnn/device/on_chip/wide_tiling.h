@@ -22,7 +22,7 @@ inline constexpr int kMaxRows = 32;
 inline constexpr int kShortRing = 4, kLongRing = 8;  // Slots.
 inline constexpr uint32_t kEmpty = ~0u;  // A word of the ring that nothing has been posted to.
 
-// The layers that get a ring. Which of them fit is for the planner to say.
+// Only layers with a pitch in this range get a ring. The planner decides which of them fit.
 inline constexpr int kLeastPitch = kWarpSize + 1, kMostPitch = 2560;
 
 struct Schedule {
@@ -35,8 +35,8 @@ constexpr int thread_units(int rows, Instructions instructions) {
   return std::max(rows * kUnits / (cell_warps(instructions) * kWarpSize), 2);
 }
 
-// The tensor cores see 16 bits. A type that is longer, or that they lack, becomes float16 and
-// scales.
+// The wide kernel multiplies in 16 bits. float32, or a type that the tensor cores lack, becomes
+// float16 with scales.
 constexpr bool is_scaled(DType type, Instructions instructions) {
   return type == DType::kFloat32 || !instructions.has_mma(type);
 }
@@ -44,9 +44,9 @@ constexpr bool is_scaled(DType type, Instructions instructions) {
 // What is compiled in: how a multiplier warp spends its registers.
 struct Budget {
   int panels;
-  int tiles;        // Of 8 rows each.
-  int batch_slabs;  // Whose operand is in flight at once.
-  int held_slabs;   // Whose weights stay in registers. The rest are in shared memory.
+  int tiles;        // Tiles of 8 rows that a warp multiplies.
+  int batch_slabs;  // Slabs of the operand that a warp has in flight at once.
+  int held_slabs;   // Slabs whose weights stay in registers. The rest are in shared memory.
   int registers;
 
   // Floats from one row of sums to the next. The 4 spreads a warp's stores over the banks.
@@ -67,8 +67,8 @@ constexpr Budget budget(Pass pass, int gates, DType type, int tiles, Instruction
   const int for_the_rest = (panels > 1 ? 32 : 44) + (scaled ? 16 : 0);
   const int for_weights = registers - for_operand - for_sums - for_the_rest;
 
-  // Those sizes are tuned by the clock on Hopper, where a few time loops spill a word or two. Other
-  // GPUs have fewer slabs in flight wherever theirs would spill.
+  // The sizes above are tuned for speed on Hopper, where a few time loops spill a word or two.
+  // Other GPUs keep fewer slabs in flight wherever their loops would spill.
   const bool is_tight =
       (scaled && batch_slabs > 8) || (!instructions.has_long_mma() && batch_slabs * tiles > 12);
   const int in_flight = is_tight && !instructions.has_wgmma() ? batch_slabs * 3 / 4 : batch_slabs;
@@ -79,13 +79,13 @@ constexpr Budget budget(Pass pass, int gates, DType type, int tiles, Instruction
 constexpr int slab_row_bytes(bool scaled) { return kSlabBytes + (scaled ? 8 : 0); }
 
 struct Geometry {
-  int blocks;  // In a team. An even number, so that slabs are whole.
+  int blocks;  // Blocks in a team. The number is even, so that slabs are whole.
   int slabs;
   int splits;  // Warps that share the slabs. With 32 rows, two sets of them take 16 rows each.
   Budget budget;
 
   int sum_bytes, weight_bytes;
-  int slot_bytes;  // Of one team's operand.
+  int slot_bytes;  // The size of one slot, which holds one team's operand.
 
   static constexpr int kScaleBytes = 4 * kUnits * 8;  // Two words for each m.
   static constexpr int kHeadBytes = kScaleBytes + 128;
@@ -118,8 +118,9 @@ struct Assignment {
   int64_t jobs;
 };
 
-// Short rings for four teams of the most rows, or for as many as fill 160 multiprocessors. This
-// follows from the shapes alone, and the planner takes only the schedules that fit in it.
+// Room for short rings for four teams of kMaxRows rows, or for as many teams as fill 160
+// multiprocessors. This follows from the shapes alone, and the planner takes only the schedules
+// that fit in it.
 inline int64_t ring_bytes(const Problem& problem, Pass pass) {
   if (problem.pitch < kLeastPitch || problem.pitch > kMostPitch) return 0;
   const Geometry g = geometry(problem, pass, kMaxRows, {Instructions::kAmpere});

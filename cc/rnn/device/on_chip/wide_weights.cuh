@@ -1,7 +1,7 @@
 // A wide block's part of w_hh, and its product with a slab of the operand.
 //
-// Weights are held in 16 bits, so that the chip has room for them. Those that are scaled have a
-// scale for each m.
+// Weights are held in 16 bits, so that the chip has room for them. Scaled weights have one scale
+// for each m.
 #pragma once
 
 #include "common/device/shared.cuh"
@@ -14,7 +14,7 @@ template <class T>
 struct Piece {
   Chunk<Narrow<T>> halves[2];  // Each is mma's A, for four of the lane's values of k.
 
-  // From value(m, k), with both counted from the lane's first.
+  // Builds a piece from value(m, k), where m and k count from the lane's first.
   template <class Value>
   __device__ static Piece from(Value value) {
     const auto half = [&](int h) {
@@ -48,7 +48,7 @@ class StoredPiece {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         load_if(own < pitch && k < pitch, runs_[i], first + i * kGates * pitch);
-    } else {  // k counts each block's gates in turn.
+    } else {  // k runs through all the gates of one block's units, then the next block's.
       const int gate = k / kUnits % kGates, unit = k / (kUnits * kGates) * kUnits + k % kUnits;
       const T* first = w_hh + ((own * kGates + gate) * pitch + unit);
 #pragma unroll
@@ -66,7 +66,7 @@ class StoredPiece {
   Packed<T, 16 / kRuns> runs_[kRuns] = {};
 };
 
-// Collective among the multiplier warps.
+// A block's weights. All the multiplier warps must load them together.
 template <class L>
 class Weights {
   using T = typename L::T;
@@ -80,7 +80,8 @@ class Weights {
         largest_(largest),
         area_(static_cast<Chunk<Narrow<T>>*>(area) + threadIdx.x % kWarpSize) {}
 
-  // Warp `split` of a set uses the slabs split, split + splits, ... and holds the first of them.
+  // Warp `split` of a set uses the slabs split, split + splits, ... and keeps the first kHeld of
+  // them in registers.
   __device__ void load(const T* w_hh, int pitch, int rank, int split) {
     const int warp = threadIdx.x / kWarpSize;
     if constexpr (kIsScaled<T>) survey(w_hh, pitch, rank);
@@ -110,7 +111,7 @@ class Weights {
     return {{stored(slab, panel, 0), stored(slab, panel, 1)}};
   }
 
-  // Of the factor that the lane's m-th row of a panel was divided by.
+  // The square root of the factor that the lane's m-th row of a panel was divided by.
   __device__ float root(int panel, int m) const {
     return roots()[panel * kUnits + 2 * lane_group() + m];
   }
