@@ -141,8 +141,9 @@ std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
 
 // Pricing every candidate takes as long as a single step runs, so answers are remembered.
 Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device) {
-  const GeneratedCell& g = problem.generated;
-  const auto cell = std::tuple(problem.cell, g.gates, g.registers, g.instructions, g.bytes);
+  // The binding stops compiling if a field is added, so that the key cannot miss one.
+  const auto [gates, carried, registers, instructions, bytes] = problem.generated;
+  const auto cell = std::tuple(problem.cell, gates, carried, registers, instructions, bytes);
   const auto question = std::tuple(
       cell, problem.dtype, problem.stages, problem.layers(), problem.steps, problem.batch,
       problem.pitch, pass, limits.arithmetic, limits.has_ring, limits.may_stream, device.key());

@@ -1,6 +1,7 @@
 """Generated cells in the stock cells' kernels. Without a GPU they are planned and compiled."""
 
 import functools
+from concurrent import futures
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +88,23 @@ class PlanningTest(harness.TestCase):
         for card, kernel in ("H100", "resident"), ("A100", "wide"):
             self.assertIn(kernel, launches.planned(call, harness.card(card))[0].kernel)
         self.assertEmpty(launches.planned(call, harness.card("H100"), headers="", is_guarded=True))
+
+    def test_a_plan_does_not_depend_on_the_cells_that_were_planned_before(self):
+        device, case = harness.card("H100"), Case("streaming", 4, 512, 1024, "float16")
+        with case.forced(device), launches.lowering_for("H100"):
+            call, _ = launches.calls_of(case.train(), *case.arguments())
+        del call[3]["schedule"]
+
+        def kernels(*carried_words):
+            with futures.ThreadPoolExecutor(1) as fresh:  # Each thread remembers its own plans.
+                plans = fresh.map(
+                    lambda n: launches.planned(call, device, carried=n), carried_words
+                )
+            return [plan[0].kernel for plan in plans]
+
+        alone = kernels(0) + kernels(5)
+        self.assertNotEqual(*alone)
+        self.assertEqual(kernels(0, 5), alone)
 
     @parameterized.parameters(
         ({"gates": 5}, "gates must be"),
