@@ -1,1 +1,1 @@
-"""Recurrent layers. A call passes through api, checks, layer and op to cuda or reference."""
+"""Recurrent layers. A call passes through api, checks, layer and op, then routes or reference."""
