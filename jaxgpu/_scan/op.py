@@ -116,11 +116,15 @@ def _by_kernel(operands: Arrays, results: Names, config: Config) -> Arrays:
     code = scan.Code(*emit.source(plan), cell.steps, config.for_export)
     sizes = plan.layout.blocks, plan.layout.threads, plan.teams, plan.launch_teams
     grid = scan.Grid(config.is_portable, *sizes)
-    return scan.loop(needs, code, grid, buffers, shapes, _workspace_bytes(operands, config))
+    return scan.loop(needs, code, grid, buffers, shapes, _workspace_bytes_of(plan, config))
 
 
 def _workspace_bytes(operands: Avals, config: Config) -> int:
-    if isinstance(plan := _plan(operands, config), StrandPlan):
+    return _workspace_bytes_of(_plan(operands, config), config)
+
+
+def _workspace_bytes_of(plan: AnyPlan, config: Config) -> int:
+    if isinstance(plan, StrandPlan):
         recurrence = plan.strand.recurrence(config.is_portable)
         return recurrence.workspace_bytes(backward=plan.strand.is_backward)
     return plan.launch_teams * plan.post_bytes

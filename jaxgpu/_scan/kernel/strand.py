@@ -189,7 +189,8 @@ def _cut(cell: ir.Cell, products: list[ir.Product]) -> Strand:
     stored = (store.node for store in cell.stores if store.array.has_steps)
     early = ir.ancestors(n for n in (*terms, *recurrent, *stored) if n.depth == 0)
     early = [node for node in early if not node.is_fixed]
-    late = [node for node in cell.nodes if not node.is_fixed and node not in set(early)]
+    placed = set(early)
+    late = [node for node in cell.nodes if not node.is_fixed and node not in placed]
     read = {n for node in late if not node.is_exchanged for n in node.operands}
     read |= set(cell.updates.values())
     return Strand(
