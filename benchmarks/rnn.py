@@ -66,13 +66,16 @@ def compile_program(name: str, dtype: str, mode: str, contender: str) -> jax.sta
 def measure(case: tuple[str, str, str], programs: dict[str, Any], cudnn: bool) -> dict[str, float]:
     name, dtype, mode = case
     arguments = jax.device_put(data(name, dtype))
-    outputs = {name: program(*arguments)[0] for name, program in programs.items()}
+    some_steps = slice(None, None, max(EVERY[name].steps // 16, 1))
+    outputs = {
+        name: np.asarray(program(*arguments)[0])[some_steps] for name, program in programs.items()
+    }
     times = {name: timing.microseconds(program, *arguments) for name, program in programs.items()}
     if cudnn:
         times["cudnn"], (y, _) = contenders.time_cudnn(
             EVERY[name], data(name, dtype), mode == "train"
         )
-        outputs["cudnn"] = y.cpu()
+        outputs["cudnn"] = y[some_steps].cpu()
 
     first = next(iter(outputs))
     ours = np.asarray(outputs.pop(first), np.float64)

@@ -4,6 +4,7 @@ All take the same time-major data, with weights in its dtype, and include the in
 Training is the forward pass and the gradients of the input and of every weight.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -107,32 +108,32 @@ def jax_program(layer: Callable[..., jax.Array], cell: str, train: bool) -> Any:
     return jax.jit(program)
 
 
-def cudnn_call(workload: Workload, data: Any, train: bool) -> Callable[[], Any]:
-    """A call that returns y, and in training the gradients of x and of PyTorch's parameters."""
+def cudnn_call(workload: Workload, data: Any, train: bool, depth: int = 1) -> Callable[[], Any]:
+    """A call that returns y, and in training the gradients of x and of PyTorch's parameters.
+
+    cuDNN is given `depth` layers at a time.
+    """
     import torch
 
     x, d_y = (torch.as_tensor(a, device="cuda").detach() for a in (data[0], data[2]))
     kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "relu": torch.nn.RNN}[workload.cell]
-    layer = kind(
-        workload.inputs,
-        workload.hidden,
-        workload.layers,
-        bidirectional=workload.directions == 2,
-        device="cuda",
-        dtype=x.dtype,
-        **({"nonlinearity": "relu"} if workload.cell == "relu" else {}),
-        **({"proj_size": workload.projection} if workload.projection else {}),
-    ).train(train)
+    options = {"bidirectional": workload.directions == 2, "device": "cuda", "dtype": x.dtype}
+    options |= {"nonlinearity": "relu"} if workload.cell == "relu" else {}
+    options |= {"proj_size": workload.projection} if workload.projection else {}
+    widths = [len(layer[0].w_ih) for layer in data[1][::depth]]
+    parts = [kind(width, workload.hidden, depth, **options).train(train) for width in widths]
+    parameters = [parameter for part in parts for parameter in part.parameters()]
     with torch.no_grad():
-        for parameter, value in zip(layer.parameters(), jax.tree.leaves(data[1]), strict=True):
+        for parameter, value in zip(parameters, jax.tree.leaves(data[1]), strict=True):
             parameter.copy_(torch.as_tensor(value, device="cuda").t())
-    layer.flatten_parameters()
+    for part in parts:
+        part.flatten_parameters()
     x.requires_grad_(train)
 
     def call() -> Any:
         with torch.set_grad_enabled(train):
-            y = layer(x)[0]
-        return y.detach(), train and torch.autograd.grad(y, [x, *layer.parameters()], d_y)
+            y = functools.reduce(lambda y, part: part(y)[0], parts, x)
+        return y.detach(), train and torch.autograd.grad(y, [x, *parameters], d_y)
 
     return call
 
@@ -140,11 +141,17 @@ def cudnn_call(workload: Workload, data: Any, train: bool) -> Callable[[], Any]:
 def time_cudnn(
     workload: Workload, data: Any, train: bool, tf32: bool = True, **clock: Any
 ) -> tuple[float, Any]:
-    """The microseconds of that call, replayed as a CUDA graph, and its results."""
+    """The microseconds and results of one call or a call for each layer, whichever is quicker."""
     import torch
 
     torch.backends.cudnn.allow_tf32 = tf32
-    call = cudnn_call(workload, data, train)
+    calls = (cudnn_call(workload, data, train, depth) for depth in {1, workload.layers})
+    return min((time_as_a_graph(call, **clock) for call in calls), key=lambda timed: timed[0])
+
+
+def time_as_a_graph(call: Callable[[], Any], **clock: Any) -> tuple[float, Any]:
+    import torch
+
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # Capture needs a warm-up, off the default stream.
