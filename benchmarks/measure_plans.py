@@ -84,6 +84,11 @@ def draw_recurrence(rng: np.random.Generator, turn: int, portable: bool) -> tupl
         projection = jax.ShapeDtypeStruct((*layer.tokens, 1, gates, hidden), dtype)
         bias = jax.ShapeDtypeStruct((1, 1, rnn.SLOTS[cell], hidden), np.float32)
         operands = {"initial_h": state, "projection": projection, "bias": bias}
+        if layer.may_stream and cell != "gru" and rng.random() < 0.5:
+            layer = dataclasses.replace(layer, inputs=draw_size(rng, 8, 4 * hidden, multiple=8))
+            del operands["projection"]
+            operands["x"] = projection.update(shape=(*layer.tokens, layer.inputs))
+            operands["w_ih"] = projection.update(shape=(1, layer.inputs, 1, gates, hidden))
     operands["w_hh"] = jax.ShapeDtypeStruct((1, 1, hidden, gates, hidden), dtype)
 
     def run(operands: Arrays) -> jax.Array:  # Both passes are as they are in training.
@@ -185,7 +190,7 @@ def times_of(plans: Sequence[Any], launches: Sequence[tuple[str, float]]) -> lis
     found, times, transpose = [], [], 0.0
     for name, time in launches:
         if "transpose_kernel" in name:  # The streaming kernel's estimate includes it.
-            transpose = time
+            transpose += time
         elif kernel := next((kernel for kernel in wanted if kernel in name), None):
             found.append(kernel)
             times.append(transpose + time)

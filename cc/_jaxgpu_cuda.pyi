@@ -102,6 +102,8 @@ class ResidentSchedule:
     def width(self) -> int: ...
     @property
     def block_units(self) -> int: ...
+    @property
+    def tensor_cores(self) -> bool: ...
 
 class WideSchedule:
     kernel: Literal["wide"]
@@ -120,6 +122,8 @@ class StreamingSchedule:
     def splits(self) -> int: ...
     @property
     def band(self) -> int: ...
+    @property
+    def keeps_weights(self) -> bool: ...
 
 class StepwiseSchedule:
     kernel: Literal["stepwise"]
@@ -151,6 +155,7 @@ def rnn_plans(
     may_stream: bool,
     generated: Sequence[int] = ...,
     stages: int = 1,
+    inputs: int = 0,
     costs: Sequence[float] = ...,
 ) -> list[tuple[RnnPlan, float]]:
     """Every way to run the recurrence, and its estimated cycles a step."""

@@ -105,6 +105,8 @@ void bind_rnn_planner(nb::module_& module) {
       .def_ro("tiling", &Schedule::tiling)
       .def_ro("tiles", &Schedule::tiles)
       .def_ro("rows", &Schedule::rows)
+      .def_prop_ro("tensor_cores",
+                   [](const Schedule& s) { return s.arithmetic != Arithmetic::kFma; })
       .def_prop_ro("width", [](const Schedule& s) { return kTilings[s.tiling].width; })
       .def_prop_ro("block_units", [](const Schedule& s) { return kTilings[s.tiling].units; });
   bind_schedule<wide::Schedule>(module, "WideSchedule", "wide")
@@ -114,7 +116,8 @@ void bind_rnn_planner(nb::module_& module) {
       .def_ro("rows", &streaming::Schedule::rows)
       .def_ro("units", &streaming::Schedule::units)
       .def_ro("splits", &streaming::Schedule::splits)
-      .def_ro("band", &streaming::Schedule::band);
+      .def_ro("band", &streaming::Schedule::band)
+      .def_ro("keeps_weights", &streaming::Schedule::keeps_weights);
   bind_schedule<tiny::Schedule>(module, "TinySchedule", "tiny");
   bind_schedule<stepwise::Schedule>(module, "StepwiseSchedule", "stepwise")
       .def_ro("rows", &stepwise::Schedule::rows)
@@ -131,7 +134,7 @@ void bind_rnn_planner(nb::module_& module) {
       [](const Device& whole_device, std::string_view cell, std::string_view dtype, int layers,
          int steps, int batch, int hidden, bool backward, bool portable, bool tensor_cores,
          bool tf32x3, bool has_ring, bool may_stream, const Counts& generated, int stages,
-         const CostList<Costs>& costs) {
+         int inputs, const CostList<Costs>& costs) {
         const Device device = portable ? whole_device.portable() : whole_device;
         const auto kind = cell == "generated" ? CellKind::kGenerated : parse_cell(cell);
         if (!kind) throw std::invalid_argument(concat("unknown cell ", cell));
@@ -139,10 +142,10 @@ void bind_rnn_planner(nb::module_& module) {
                            : dtype == "float16" ? DType::kFloat16
                                                 : DType::kBFloat16;
         const int pitch = round_up(hidden, kUnitAlignment);
-        const Problem problem = {*kind, type,  layers,   1,
-                                 steps, batch, hidden,   pitch,
-                                 true,  false, INFINITY, same_bytes<GeneratedCell>(generated),
-                                 stages};
+        const Problem problem = {*kind,  type,  layers,   1,
+                                 steps,  batch, hidden,   pitch,
+                                 true,   false, INFINITY, same_bytes<GeneratedCell>(generated),
+                                 stages, inputs};
         const Pass pass = backward ? Pass::kBackward : Pass::kForward;
         const Limits limits = {arithmetic(tensor_cores, tf32x3), has_ring, may_stream};
         std::vector<std::pair<Plan, double>> priced;
@@ -154,7 +157,7 @@ void bind_rnn_planner(nb::module_& module) {
       },
       "device"_a, nb::kw_only(), "cell"_a, "dtype"_a, "layers"_a, "steps"_a, "batch"_a, "hidden"_a,
       "backward"_a, "portable"_a, "tensor_cores"_a, "tf32x3"_a, "has_ring"_a, "may_stream"_a,
-      "generated"_a = Counts{}, "stages"_a = 1, "costs"_a = fitted);
+      "generated"_a = Counts{}, "stages"_a = 1, "inputs"_a = 0, "costs"_a = fitted);
 }
 
 void bind_gemm_planner(nb::module_& module) {

@@ -60,10 +60,13 @@ class CostModel {
 
     // The cycles that one tile needs from each part of a multiprocessor.
     const double slabs = ceil_div(g.panels * g.splits, kSchedulers) * g.warp_slabs;
-    const double slab = schedule.tf32x3 ? c_.resident_tf32x3_slab : c_.resident_slab;
-    const double multiply = c_.resident_multiply + slab * mma_slowdown_ * slabs +
-                            g.spill_bytes / c_.resident_spill_rate;
-    const bool is_exact = schedule.tf32x3 && !p_.is_generated();
+    const double slab =
+        schedule.arithmetic == Arithmetic::kFma      ? c_.resident_fma_slab * fma_slowdown_
+        : schedule.arithmetic == Arithmetic::kTf32x3 ? c_.resident_tf32x3_slab * mma_slowdown_
+                                                     : c_.resident_slab * mma_slowdown_;
+    const double multiply =
+        c_.resident_multiply + slab * slabs + g.spill_bytes / c_.resident_spill_rate;
+    const bool is_exact = schedule.arithmetic != Arithmetic::kTensorCore && !p_.is_generated();
     const double gate = is_exact ? c_.resident_exact_gate : c_.resident_gate;
     const int spilled = std::max(tiling.thread_units * p_.generated.registers - kCellValues, 0);
     const double cell_warp = gate * tiling.thread_units * work_ + kSpillCycles * spilled;
@@ -106,29 +109,40 @@ class CostModel {
 
   double operator()(const streaming::Schedule& schedule) const {
     const auto g = streaming::geometry(p_, pass_, schedule, device_.shared_bytes);
+    const double lines = (g.keeps_weights ? 0 : g.m) + 1. * p_.batch / g.down;
+    const double depth_byte = soft_maximum({
+        lines / c_.streaming_load_rate,
+        c_.streaming_depth_byte,
+        g.m * g.rows / c_.streaming_product_rate,
+    });
     const double depth_bytes = ceil_div(g.turns, g.splits) * streaming::kDepthBytes;
-    const double loaded = (g.m + 1. * p_.batch / g.down) * depth_bytes;
-    const double trade = g.splits > 1 ? g.rows * g.m * sizeof(float) / c_.streaming_trade_rate : 0;
-    const double product = trade + soft_maximum({
-                                       loaded / c_.streaming_load_rate,
-                                       depth_bytes * c_.streaming_depth_byte,
-                                       g.m * g.rows * depth_bytes / c_.streaming_product_rate,
-                                   });
-    const double cells = c_.streaming_cells + c_.streaming_cell * g.rows * g.units / g.splits;
+    const double input_bytes = ceil_div(g.input_turns, g.splits) * streaming::kDepthBytes;
+    const double loaded = lines * (depth_bytes + input_bytes);
+    const double product =
+        depth_bytes * depth_byte + g.rows * g.m * sizeof(float) / c_.streaming_sum_rate;
+    const double cell = c_.streaming_cell + (g.splits > 1 ? g.splits * c_.streaming_cell_part : 0);
+    const double cells = c_.streaming_cells + cell * g.rows * g.units / g.splits;
 
-    // A block's product overlaps its cells only from one task to the next.
-    const double task = soft_maximum({product, cells}), clusters = device_.clusters[g.splits];
-    const double band = product + cells + (std::ceil(g.band * g.across / clusters) - 1) * task;
+    // A block's product overlaps its cells only from one task to the next. A folded input product
+    // waits for no earlier round, so it is no part of the first task's latency.
+    const double products = product + input_bytes * depth_byte;
+    const double task = soft_maximum({products, cells});
+    const double clusters =
+        g.keeps_weights ? g.clusters(device_.clusters[g.splits]) : device_.clusters[g.splits];
+    const double band =
+        c_.streaming_link + product + cells + (std::ceil(g.band * g.across / clusters) - 1) * task;
 
     // Each band fetches the weights that L2 cannot keep.
     const double weights = p_.layers() * weight_bytes(p_);
-    const double missed = ceil_div(g.down, g.band) * std::max(weights - kCachedBytes, 0.);
+    const double missed =
+        g.keeps_weights ? 0 : ceil_div(g.down, g.band) * std::max(weights - kCachedBytes, 0.);
     const double carried = 2. * p_.generated.carried * sizeof(uint32_t) / (kGateValues * size_);
-    const double cell_values =
-        c_.streaming_cell_traffic_factor * p_.layers() * p_.batch * p_.pitch * (traffic_ + carried);
+    const double factor =
+        p_.inputs ? c_.streaming_folded_traffic_factor : c_.streaming_cell_traffic_factor;
+    const double cell_values = factor * p_.layers() * p_.batch * p_.pitch * (traffic_ + carried);
     const double step = soft_maximum({
         band,
-        g.tiles() / clusters * task,
+        std::max(g.tiles() / clusters * task, products),
         missed / c_.streaming_memory_rate,
         (g.tiles() * g.splits * loaded + cell_values * size_) / c_.streaming_l2_rate,
     });
@@ -138,7 +152,7 @@ class CostModel {
 
   double operator()(const stepwise::Schedule& schedule) const {
     const stepwise::Geometry g = stepwise::geometry(schedule, pass_, gates_, device_.instructions);
-    const double depth_bytes = 1. * p_.pitch * gates_ / g.panels * size_;
+    const double depth_bytes = 1. * (p_.pitch + p_.inputs) * gates_ / g.panels * size_;
     const double slowdown =
         schedule.arithmetic == Arithmetic::kFma ? c_.stepwise_fma_factor * fma_slowdown_ * 4 / size_
         : schedule.arithmetic == Arithmetic::kTf32x3 ? c_.stepwise_tf32x3_factor * mma_slowdown_

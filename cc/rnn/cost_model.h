@@ -13,7 +13,7 @@ double cycles_per_step(const Problem&, Pass, const Plan&, const Device&, const C
 inline constexpr double kCachedBytes = 29e6;
 
 inline double weight_bytes(const Problem& p) {
-  return 1. * p.gates() * p.pitch * p.pitch * size_of(p.dtype);
+  return 1. * p.gates() * p.pitch * (p.pitch + p.inputs) * size_of(p.dtype);
 }
 
 }  // namespace jaxgpu::rnn

@@ -20,7 +20,8 @@ struct Costs {
   double resident_load_rate = 20;         // Of weights.
   double resident_multiply = 200;         // A tile's product,
   double resident_slab = 33;              // and each of its slabs,
-  double resident_tf32x3_slab = 130;      // or each as three TF32 products.
+  double resident_tf32x3_slab = 130;      // or each as three TF32 products,
+  double resident_fma_slab = 60;          // or by FMA.
   double resident_spill_rate = 160;       // Of the weights that are in shared memory.
   double resident_gate = 13;              // One gate of one of a cell thread's units,
   double resident_exact_gate = 24;        // or the same with exact activations.
@@ -39,17 +40,20 @@ struct Costs {
   double wide_mma = 2.5;  // One instruction.
   double wide_scaled_factor = 1.3;
 
-  double streaming_start = 28000;
-  double streaming_transpose_rate = 1150;  // The whole chip's.
-  double streaming_load_rate = 67;
-  double streaming_depth_byte = 1.4;          // The least time for each byte of k.
-  double streaming_product_rate = 3100;       // Bytes of k, times the results that they are for.
-  double streaming_trade_rate = 12;           // Of sums, between the blocks that share a tile.
-  double streaming_cells = 3500;              // A tile's cells,
-  double streaming_cell = 0.85;               // and each of them.
-  double streaming_cell_traffic_factor = 11;  // Values that pass through L2 for each gate.
-  double streaming_l2_rate = 5300;            // The whole chip's.
-  double streaming_memory_rate = 940;         // The whole chip's, for weights that miss L2.
+  double streaming_start = 29300;
+  double streaming_transpose_rate = 680;  // The whole chip's.
+  double streaming_load_rate = 79.7;
+  double streaming_depth_byte = 1.82;    // The least time for each byte of k.
+  double streaming_product_rate = 3460;  // Bytes of k, times the results that they are for.
+  double streaming_sum_rate = 14.8;      // Of sums, to the cells.
+  double streaming_cells = 3410;         // A tile's cells,
+  double streaming_cell = 0.425;         // each of them,
+  double streaming_cell_part = 0.3;      // and each block that it adds sums from, if K is split.
+  double streaming_link = 1020;          // From the end of a stripe's round to its next operand.
+  double streaming_cell_traffic_factor = 12.5;    // Values that pass through L2 for each gate,
+  double streaming_folded_traffic_factor = 7.93;  // or the same if the projection is folded.
+  double streaming_l2_rate = 5290;                // The whole chip's.
+  double streaming_memory_rate = 1080;            // The whole chip's, for weights that miss L2.
 
   double stepwise_barrier = 3400;
   double stepwise_load_rate = 39;

@@ -12,17 +12,19 @@ Need needed_if(bool condition) { return condition ? Need::kRequired : Need::kUnu
 // What the two passes share: the problem, the shapes that follow from it, and the choice of kernel.
 class Job {
  protected:
-  // `sequence` names an operand of rank 6 that starts [..., R].
+  // `sequence` names an operand of rank 6 that starts [..., R]. A call that folds has none.
   Job(Call& call, Pass pass, std::string_view sequence) {
     const auto cell_name = call.attribute<std::string_view>("cell");
     const auto cell = parse_cell(cell_name);
     call.require(cell.has_value(), "cell must be lstm, gru, tanh or relu, got ", cell_name);
 
-    const Shape tokens = call.shape(sequence, 6, kMaxDimension);
-    const int64_t pitch = call.shape("w_hh", 5, kMaxDimension / 4)[2];
+    const bool folds = pass == Pass::kForward && call.has_operand("x");
+    const Shape tokens = call.shape(folds ? "x" : sequence, folds ? 4 : 6, kMaxDimension);
+    const Shape weights = call.shape("w_hh", 5, kMaxDimension / 4);
+    const int64_t directions = folds ? weights[1] : tokens[3], pitch = weights[2];
     const int64_t hidden = call.attribute<int64_t>("hidden");
-    call.require(tokens[3] == 1 || tokens[3] == 2, "there must be 1 or 2 directions, got ",
-                 tokens[3]);
+    call.require(directions == 1 || directions == 2, "there must be 1 or 2 directions, got ",
+                 directions);
     call.require(0 <= hidden && hidden <= pitch && pitch % kUnitAlignment == 0, "w_hh must hold ",
                  hidden, " units, padded to a multiple of ", kUnitAlignment, ", got ", pitch);
 
@@ -35,14 +37,23 @@ class Job {
     p.groups = tokens[0];
     p.steps = tokens[p.time_major ? 1 : 2];
     p.batch = tokens[p.time_major ? 2 : 1];
-    p.directions = tokens[3];
+    p.directions = directions;
     p.hidden = hidden;
     p.pitch = pitch;
+    p.inputs = folds ? tokens[3] : 0;
+    p.has_resets = call.has_operand("resets");
+    p.saves = call.has_result("preactivations");
     call.require(p.cell_clip > 0, "cell_clip must be positive, got ", p.cell_clip);
     call.require(!p.reverse || p.directions == 1, "reverse needs 1 direction, got 2");
 
     if (call.has_attribute("layers")) layers_ = call.integer("layers", 1, kMostLayers);
     call.require(layers_ == 1 || p.directions == 1, "a stack needs 1 direction, got 2");
+    if (folds) {
+      call.require(layers_ == 1 && slots() == gates(), "neither a stack nor a GRU takes x");
+      call.require(p.inputs > 0 && p.inputs % kUnitAlignment == 0,
+                   "x's width must be a positive multiple of ", kUnitAlignment, ", got ", p.inputs);
+      call.require(directions * pitch <= kMaxDimension / 4, "w_ih has too many columns");
+    }
     stack_ = p;
     stack_.stages = 2 * layers_ - 1;
     call.require(stack_.layers() <= kMaxDimension, "too many sets of weights: ", stack_.layers());
@@ -138,7 +149,13 @@ class Forward : Job {
   explicit Forward(Call& call) : Job(call, Pass::kForward, "projection") {
     args_.problem = stack_;
     ForwardArgs& first = args_.layers[0] = take_layer(call, masks(call));
-    first.projection = call.operand("projection", type(), gate_shape());
+    if (const Problem& p = problem_; p.inputs > 0) {
+      first.x = call.operand("x", type(), per_token({p.inputs}));
+      first.w_ih =
+          call.operand("w_ih", type(), {p.groups, p.inputs, p.directions, gates(), p.pitch});
+    } else {
+      first.projection = call.operand("projection", type(), gate_shape());
+    }
     first.first_h = call.operand("first_h", type(), state_shape(), Need::kOptional);
     call.require(!call.has_operand("first_h") || problem_.steps > 0, "first_h needs a step");
     call.require(!first.first_h || first.first_h != first.final.h || problem_.batch == 0 ||
@@ -169,7 +186,7 @@ class Forward : Job {
 
     args.y = call.result("y", type(), unit_shape());
     args.final = state_results(call, "final_");
-    const bool save = call.has_result("preactivations");
+    const bool save = problem_.saves;
     args.residuals = {
         call.result("preactivations", type(), slot_shape(), needed_if(save)),
         call.result("h_before", type(), unit_shape(), needed_if(save)),

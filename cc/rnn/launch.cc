@@ -1,5 +1,6 @@
 #include "rnn/launch.h"
 
+#include <cmath>
 #include <utility>
 
 namespace jaxgpu::rnn {
@@ -14,6 +15,20 @@ TensorShape operand_shape(const Problem& p, Pass pass, int rows) {
   }
   if (p.time_major) return {{depth, b, r, p.groups * t}, {r * row, row, b * r * row}, rows};
   return {{depth, b, t * r, p.groups}, {t * r * row, row, b * t * r * row}, rows};
+}
+
+// x, likewise: k, the rows, the time and the group.
+TensorShape input_shape(const Problem& p, int rows) {
+  const int64_t b = p.batch, t = p.steps, row = int64_t{p.inputs} * size_of(p.dtype);
+  return {{p.inputs, b, t, p.groups},
+          {p.time_major ? row : t * row, p.time_major ? b * row : row, b * t * row},
+          rows};
+}
+
+constexpr const char* name_of(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kFma      ? "jaxgpu::rnn::Arithmetic::kFma"
+         : arithmetic == Arithmetic::kTf32x3 ? "jaxgpu::rnn::Arithmetic::kTf32x3"
+                                             : "jaxgpu::rnn::Arithmetic::kTensorCore";
 }
 
 constexpr const char* name_of(Pass pass) {
@@ -36,11 +51,13 @@ std::string type_of(const StackArgs<Args>& args) {
 }
 
 // The type name of a stock cell. With `exact`, its activations keep float32's accuracy.
-std::string stock_cell(CellKind cell, bool exact) {
-  const char* kind = cell == CellKind::kLstm  ? "jaxgpu::rnn::Lstm"
-                     : cell == CellKind::kGru ? "jaxgpu::rnn::Gru"
-                                              : "jaxgpu::rnn::Elman";
-  return instance(kind, exact ? "jaxgpu::ExactMath" : "jaxgpu::FastMath");
+std::string stock_cell(const Problem& p, bool exact) {
+  const char* kind = p.cell == CellKind::kLstm  ? "jaxgpu::rnn::Lstm"
+                     : p.cell == CellKind::kGru ? "jaxgpu::rnn::Gru"
+                                                : "jaxgpu::rnn::Elman";
+  const char* math = exact ? "jaxgpu::ExactMath" : "jaxgpu::FastMath";
+  return instance(kind, instance("jaxgpu::rnn::Options", math, p.has_resets,
+                                 std::isfinite(p.cell_clip), p.saves, p.inputs > 0));
 }
 
 // One call operator for each kernel. Neither T nor B is ever compiled in.
@@ -71,8 +88,9 @@ class Launcher {
     const Grid grid = {p_.layers() * schedule.clusters_per_layer(p_) * g.blocks,
                        on_chip_threads(instructions()), g.shared_bytes(schedule.tiles),
                        g.blocks > 1 ? g.blocks : 0, p_.stages > 1};
+    const bool exact = schedule.arithmetic != Arithmetic::kTensorCore;
     const std::string layout =
-        variant("jaxgpu::rnn::Layout", schedule.tf32x3, schedule.tiling, schedule.tf32x3);
+        variant("jaxgpu::rnn::Layout", exact, schedule.tiling, name_of(schedule.arithmetic));
     return queue_.launch(kernel("rnn/device/on_chip/resident.cuh", "rnn::resident_kernel", layout),
                          grid, args_, schedule);
   }
@@ -112,11 +130,9 @@ class Launcher {
 
     const bool by_fma = schedule.arithmetic == Arithmetic::kFma;
     const bool exact = schedule.arithmetic != Arithmetic::kTensorCore;
-    const char* arithmetic =
-        exact ? "jaxgpu::rnn::Arithmetic::kTf32x3" : "jaxgpu::rnn::Arithmetic::kTensorCore";
-    const std::string product =
-        by_fma ? variant("jaxgpu::rnn::stepwise::FmaProduct", exact)
-               : variant("jaxgpu::rnn::stepwise::MmaProduct", exact, arithmetic, schedule.rows);
+    const std::string product = by_fma ? variant("jaxgpu::rnn::stepwise::FmaProduct", exact)
+                                       : variant("jaxgpu::rnn::stepwise::MmaProduct", exact,
+                                                 name_of(schedule.arithmetic), schedule.rows);
     const Kernel own = kernel(
         by_fma ? "rnn/device/off_chip/stepwise_fma.cuh" : "rnn/device/off_chip/stepwise_mma.cuh",
         "rnn::stepwise::stepwise_kernel", product);
@@ -135,13 +151,19 @@ class Launcher {
     using namespace streaming;
     const auto g = streaming::geometry(p_, kPass, schedule, queue_.device().shared_bytes);
     const ScratchBytes bytes(p_, kPass);
-    streaming::Launch launch = {
-        {}, {}, {}, g, bytes.h_in(scratch_), bytes.counters_in(scratch_), nullptr};
+    streaming::Launch launch = {{},
+                                {},
+                                g,
+                                Divisor(g.band * g.across),
+                                Divisor(g.down),
+                                bytes.h_in(scratch_),
+                                bytes.counters_in(scratch_),
+                                nullptr};
 
     // Both matrices must have k contiguous.
     Args args = args_;
     const void *weights = kForward ? scratch_ : args.w_hh, *operand = launch.h;
-    if constexpr (kForward) JAXGPU_TRY(transpose_weights());
+    if constexpr (kForward) JAXGPU_TRY(transpose(args.w_hh, scratch_, p_.layers(), p_.pitch, 1));
     if constexpr (std::is_same_v<Args, BackwardArgs>) {  // The operand is the gradients themselves.
       operand = p_.cell == CellKind::kGru ? args.d_recurrent : args.d_projection;
       launch.d_bias = std::exchange(args.d_bias, nullptr);
@@ -150,20 +172,17 @@ class Launcher {
     }
     JAXGPU_TRY(queue_.fill(launch.counters, 0, bytes.counters));
 
-    const int panels = g.m / g.units;
-    const int64_t depth = int64_t{p_.pitch} * p_.gates() / panels;
-    const int64_t row = depth * size_of(p_.dtype), panel = p_.pitch * row;
-    const TensorShape shape = {
-        {depth, p_.pitch, panels, p_.layers()}, {row, panel, panels * panel}, g.units, panels};
-    JAXGPU_TRY(queue_.describe({weights, p_.dtype, true, shape}, &launch.weights));
-    const auto describe_operand = [&](int rows, TensorMap* map) {
-      return queue_.describe({operand, p_.dtype, true, operand_shape(p_, kPass, rows)}, map);
-    };
-    JAXGPU_TRY(describe_operand(g.rows, &launch.operand));
-    JAXGPU_TRY(describe_operand(p_.batch - (g.down - 1) * g.rows, &launch.short_operand));
+    JAXGPU_TRY(describe(g, weights, operand, operand_shape(p_, kPass, g.rows), &launch.recurrent));
+    if constexpr (std::is_same_v<Args, ForwardArgs>) {
+      if (p_.inputs > 0) {
+        void* w_ih = bytes.w_ih_in(scratch_);
+        JAXGPU_TRY(transpose(args.w_ih, w_ih, p_.groups, p_.inputs, p_.directions));
+        JAXGPU_TRY(describe(g, w_ih, args.x, input_shape(p_, g.rows), &launch.input));
+      }
+    }
 
-    const int64_t clusters = std::min<int64_t>(g.tiles(), queue_.device().clusters[g.splits]);
-    Grid grid = {clusters * g.splits, 2 * kGroupThreads + kCellThreads, g.shared_bytes(),
+    const int64_t clusters = g.clusters(queue_.device().clusters[g.splits]);
+    Grid grid = {clusters * g.splits, 2 * kGroupThreads + kCellThreads, int(g.shared_bytes()),
                  g.splits > 1 ? g.splits : 0};
     grid.together = true;
     return queue_.launch(kernel("rnn/device/off_chip/streaming.cuh",
@@ -181,7 +200,7 @@ class Launcher {
   }
 
   std::string cell(bool exact) const {
-    return p_.is_generated() ? source_.type : stock_cell(p_.cell, exact);
+    return p_.is_generated() ? source_.type : stock_cell(p_, exact);
   }
 
   // An instance of a template that starts with the cell, the dtype and the pass.
@@ -190,15 +209,28 @@ class Launcher {
     return instance(name, cell(exact), p_.dtype, name_of(kPass), rest...);
   }
 
-  Status transpose_weights() const {
+  // Describes one of the streaming kernel's products. `shape` is the operand's.
+  Status describe(const streaming::Geometry& g, const void* weights, const void* operand,
+                  TensorShape shape, streaming::Maps* maps) const {
+    const int panels = g.m / g.units;
+    const int64_t depth = shape.sizes[0], row = depth * size_of(p_.dtype), panel = p_.pitch * row;
+    const TensorShape of_weights = {
+        {depth, p_.pitch, panels, p_.layers()}, {row, panel, panels * panel}, g.units, panels};
+    JAXGPU_TRY(queue_.describe({weights, p_.dtype, true, of_weights}, &maps->weights));
+    JAXGPU_TRY(queue_.describe({operand, p_.dtype, true, shape}, &maps->operand));
+    shape.box_rows = p_.batch - (g.down - 1) * g.rows;
+    return queue_.describe({operand, p_.dtype, true, shape}, &maps->short_operand);
+  }
+
+  // Transposes `count` matrices, each of `depth` rows that hold the gates of some directions.
+  Status transpose(const void* from, void* to, int64_t count, int depth, int directions) const {
     using namespace streaming;
-    const int m = p_.gates() * p_.pitch;
-    const int64_t squares =
-        p_.layers() * ceil_div(m, kTransposeSide) * ceil_div(p_.pitch, kTransposeSide);
+    const int m = directions * p_.gates() * p_.pitch;
+    const int64_t squares = count * ceil_div(m, kTransposeSide) * ceil_div(depth, kTransposeSide);
     const char* word = size_of(p_.dtype) == 2 ? "uint16_t" : "uint32_t";
     const std::string name = instance("rnn::streaming::transpose_kernel", word);
     return queue_.launch({"rnn/device/off_chip/streaming_transpose.cuh", name},
-                         {squares, kTransposeThreads}, args_.w_hh, scratch_, p_.pitch, m);
+                         {squares, kTransposeThreads}, from, to, depth, m);
   }
 
   const Args& args_;

@@ -30,23 +30,24 @@ class Listing {
     plans.push_back(tiny::Schedule{size_ == 4 && arithmetic != Arithmetic::kTensorCore});
   }
 
-  void add_resident(bool tf32x3) {
-    if (!instructions_.has_mma(problem_.dtype)) return;
+  void add_resident(Arithmetic arithmetic) {
+    const bool by_fma = arithmetic == Arithmetic::kFma;
+    if (by_fma ? size_ != sizeof(float) : !instructions_.has_mma(problem_.dtype)) return;
     for (int index = 0; index < kTilingCount; ++index) {
       const Tiling& tiling = kTilings[index];
       const Geometry g = geometry(tiling, pass_, gates_, size_);
       if (tiling.width < problem_.pitch || device_.at_once(g.blocks) == 0) continue;
-      if (tf32x3 && !tiling.serves_tf32x3()) continue;
+      if (!tiling.serves(arithmetic)) continue;
 
       const int row_threads = tiling.units / tiling.thread_units;
-      for (int rows = 1; rows <= kTileRows; ++rows) {
+      for (int rows = 1; rows <= (by_fma ? kFmaRows : kTileRows); ++rows) {
         if (rows * row_threads % kWarpSize != 0) continue;
         const int tile_warps = rows * row_threads / kWarpSize;
         const int most =
             std::min(most_tiles(instructions_), cell_warps(instructions_) / tile_warps);
         for (int tiles = 1; tiles <= most; ++tiles) {
           if (g.shared_bytes(tiles) > device_.shared_bytes) break;
-          const Schedule schedule = {index, tiles, rows, tile_warps, tf32x3};
+          const Schedule schedule = {index, tiles, rows, tile_warps, arithmetic};
           const int64_t clusters = problem_.layers() * schedule.clusters_per_layer(problem_);
           if (is_launchable(clusters, device_.at_once(g.blocks))) plans.push_back(schedule);
         }
@@ -77,13 +78,19 @@ class Listing {
     for (int rows = kLeastRows; rows <= kMostRows; rows *= 2) {
       for (int units = kLeastUnits; units <= kMostM; units *= 2) {
         for (int splits = 1; splits <= kMostSplits; splits *= 2) {
-          const auto g = geometry(problem_, pass_, {rows, units, splits, 1}, device_.shared_bytes);
+          const auto g =
+              geometry(problem_, pass_, {rows, units, splits, 1, false}, device_.shared_bytes);
           if (g.m < kLeastM || g.m > kMostM || rows * units < splits * kCellsAtOnce) continue;
           if (g.turns < splits || g.tiles() > 1 << 27 || device_.clusters[splits] == 0) continue;
           const int64_t most_band =
               weight_bytes(problem_) > kCachedBytes ? std::min<int64_t>(g.down, 8) : 1;
           for (int band = 1; band <= most_band; band *= 2) {
-            plans.push_back(streaming::Schedule{rows, units, splits, band});
+            plans.push_back(streaming::Schedule{rows, units, splits, band, false});
+          }
+          const streaming::Schedule keeping = {rows, units, splits, 1, true};
+          const auto kept = geometry(problem_, pass_, keeping, device_.shared_bytes);
+          if (kept.stages >= kLeastStages && kept.clusters(device_.clusters[splits]) > 0) {
+            plans.push_back(keeping);
           }
         }
       }
@@ -124,18 +131,20 @@ std::vector<Plan> candidates(const Problem& problem, Pass pass, Limits limits,
                              const Device& device) {
   const Arithmetic arithmetic = limits.arithmetic;
   Listing listing(problem, pass, device);
-  listing.add_tiny(arithmetic);
+  const bool is_folded = problem.inputs > 0;  // Only the off-chip kernels can fold.
+  if (!is_folded) listing.add_tiny(arithmetic);
   const size_t without_stepwise = listing.plans.size();
   if (arithmetic != Arithmetic::kFma) listing.add_stepwise(arithmetic);
   // FMA serves whatever the tensor cores cannot, and may beat three products where they are slow.
   if (listing.plans.size() == without_stepwise || arithmetic == Arithmetic::kTf32x3) {
     listing.add_stepwise(Arithmetic::kFma);
   }
-  if (arithmetic != Arithmetic::kFma) {
-    listing.add_resident(arithmetic == Arithmetic::kTf32x3);
+  if (!is_folded) {
+    listing.add_resident(arithmetic);
+    if (arithmetic == Arithmetic::kTf32x3) listing.add_resident(Arithmetic::kFma);
     if (arithmetic == Arithmetic::kTensorCore && limits.has_ring) listing.add_wide();
-    if (arithmetic == Arithmetic::kTensorCore && limits.may_stream) listing.add_streaming();
   }
+  if (arithmetic == Arithmetic::kTensorCore && limits.may_stream) listing.add_streaming();
   return std::move(listing.plans);
 }
 
@@ -144,9 +153,10 @@ Plan plan(const Problem& problem, Pass pass, Limits limits, const Device& device
   // The binding stops compiling if a field is added, so that the key cannot miss one.
   const auto [gates, carried, registers, instructions, bytes] = problem.generated;
   const auto cell = std::tuple(problem.cell, gates, carried, registers, instructions, bytes);
-  const auto question = std::tuple(
-      cell, problem.dtype, problem.stages, problem.layers(), problem.steps, problem.batch,
-      problem.pitch, pass, limits.arithmetic, limits.has_ring, limits.may_stream, device.key());
+  const auto question =
+      std::tuple(cell, problem.dtype, problem.stages, problem.layers(), problem.steps,
+                 problem.batch, problem.pitch, problem.inputs, pass, limits.arithmetic,
+                 limits.has_ring, limits.may_stream, device.key());
   thread_local std::map<std::remove_const_t<decltype(question)>, Plan> answers;
   if (const auto found = answers.find(question); found != answers.end()) return found->second;
   if (answers.size() >= 1024) answers.clear();

@@ -34,14 +34,21 @@ def recurrence(operands: Avals, config: spec.Config) -> Recurrence:
 
 def forward(operands: Arrays, results: Names, config: spec.Config, by_xla: bool) -> Arrays:
     rnn = recurrence(operands, config)
-    inputs = projection(rnn, operands, by_xla) | forward_inputs(rnn, operands, config)
+    return run_forward(rnn, projection(rnn, operands, by_xla), operands, results, config)
+
+
+def run_forward(
+    rnn: Recurrence, from_x: Arrays, operands: Arrays, results: Names, config: spec.Config
+) -> Arrays:
+    """Calls the forward kernel. `from_x` holds the input projection, or its two factors."""
+    inputs = from_x | forward_inputs(rnn, operands, config)
     inputs |= {name: padded(rnn, h, -1) for name, h in _first_h(rnn, operands).items()}
     save = any(name in rnn.residuals() for name in results)
     return forward_results(rnn, rnn.forward(inputs, save=save))
 
 
 def projection(rnn: Recurrence, operands: Arrays, by_xla: bool) -> Arrays:
-    return {"projection": products.project(rnn, operands["x"], _w_ih(rnn, operands), by_xla=by_xla)}
+    return {"projection": products.project(rnn, operands["x"], w_ih(rnn, operands), by_xla=by_xla)}
 
 
 def forward_inputs(rnn: Recurrence, operands: Arrays, config: spec.Config) -> Arrays:
@@ -90,9 +97,9 @@ def gradients(
     """The gradients named in `results`, from the `outputs` of the backward kernel."""
     d_projection = outputs.pop("d_projection")
     d_recurrent = outputs.pop("d_recurrent", d_projection)
-    x, w_ih = _zero_padding(operands, config), _w_ih(rnn, operands)
+    x, weights = _zero_padding(operands, config), w_ih(rnn, operands)
     outputs |= products.gradients(
-        rnn, x, w_ih, operands["h_before"], d_projection, d_recurrent, by_xla=by_xla
+        rnn, x, weights, operands["h_before"], d_projection, d_recurrent, by_xla=by_xla
     )
     outputs["d_w_hh"] = outputs["d_w_hh"][:, :, : rnn.hidden]
     if "d_bias" in outputs:
@@ -107,6 +114,8 @@ def gradients(
 
 
 def workspace_bytes(rnn: Recurrence, operands: Avals, *, backward: bool) -> int:
+    if rnn.inputs:
+        return rnn.workspace_bytes(backward=backward)
     widths = {operands["x"].shape[-1], rnn.hidden} if rnn.depth > 1 else operands["x"].shape[-1:]
     of_products = (products.workspace_bytes(rnn, n, backward=backward) for n in widths)
     return max(rnn.workspace_bytes(backward=backward), *of_products)
@@ -152,7 +161,7 @@ def padded(rnn: Recurrence, array: jax.Array, *unit_axes: int) -> jax.Array:
     return array if rnn.pitch == rnn.hidden else jnp.pad(array, widths)
 
 
-def _w_ih(rnn: Recurrence, operands: Arrays) -> jax.Array:
+def w_ih(rnn: Recurrence, operands: Arrays) -> jax.Array:
     return padded(rnn, operands["w_ih"].astype(rnn.dtype), -1)
 
 

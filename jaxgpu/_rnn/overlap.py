@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from jaxgpu._rnn import cuda, in_turn, spec
+from jaxgpu._rnn import cuda, in_turn, products, spec
 from jaxgpu.ffi import schedules
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.primitive import Avals, Names
@@ -26,10 +26,7 @@ _LEAST_STEPS = 8
 # Limits on a layer's rows * units, and on its w_hh. No GPU holds three larger stages.
 _MOST_CELLS, _MOST_WEIGHTS = 2**16, 2**22
 
-# In cycles: the delay from one stage's step to the next stage's, and the cost of a launch.
-_RELAY, _LAUNCH = 2500, 4000
-_MEMORY_RATE = 12  # Bytes a cycle, for each multiprocessor.
-_PRODUCT_FACTOR = 1.2  # The rate of XLA's large products, over that of mma.sync.
+_RELAY_CYCLES = 2500  # The delay from one stage's step to the next stage's.
 
 
 def most_layers(gates: int, steps: int, rows: int, hidden: int) -> int:
@@ -68,11 +65,10 @@ def _cycles(whole: Recurrence, depth: int, device: Device, backward: bool) -> fl
     handed = cells * (rnn.gates + 1) * rnn.dtype.itemsize
     if depth > 1 and (plan.kernel == "stepwise" or (depth - 1) * handed > MOST_EXTRA_BYTES):
         return float("inf")
-    moving = handed / (_MEMORY_RATE * device.multiprocessors)
-    rate = _PRODUCT_FACTOR * device.mma_rate * device.multiprocessors * 2 / rnn.dtype.itemsize
-    product = max(moving, cells * rnn.gates * rnn.pitch * (3 if rnn.tf32x3 else 1) / rate)
-    lag = 2 * (_RELAY + step) + moving + _LAUNCH
-    return 2 * _LAUNCH + product + rnn.steps * step + (depth - 1) * lag
+    product = products.projection_cycles(rnn, rnn.pitch, device)
+    filling = products.LAUNCH_CYCLES + products.moving_cycles(handed, device)
+    lag = 2 * (_RELAY_CYCLES + step) + filling
+    return product + products.LAUNCH_CYCLES + rnn.steps * step + (depth - 1) * lag
 
 
 def forward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpu import _precision
-from jaxgpu._rnn import reference, spec
-from jaxgpu._rnn.products import summed_over_tokens
+from jaxgpu._rnn import cuda, reference, spec
+from jaxgpu._rnn.products import summed_over_tokens, xla_precision
 from jaxgpu._rnn.reference import State, select, unpadded
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.derivatives import d, primal
@@ -46,11 +45,8 @@ def backward(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
 
 
 def _products(operands: Arrays, config: spec.Config) -> reference.Products:
-    dtype = operands["x"].dtype
-    is_accurate = dtype.itemsize == 4 and config.precision in _precision.ACCURATE_MODES
-    return reference.Products(
-        dtype, lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT
-    )
+    rnn = cuda.recurrence(operands, config)
+    return reference.Products(rnn.dtype, xla_precision(rnn))
 
 
 def _direction(

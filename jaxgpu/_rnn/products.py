@@ -3,8 +3,10 @@
 They are XLA's, except where ours are known to be better. `_is_ours` has the cases.
 """
 
+from __future__ import annotations
+
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,41 @@ from jax import lax
 from jaxgpu.ffi.call import Arrays
 from jaxgpu.ffi.gemm import MAX_DIMENSION, Operand, Product
 from jaxgpu.ffi.rnn import Recurrence
+from jaxgpu.ffi.sizes import ceil_div
+
+if TYPE_CHECKING:
+    from _jaxgpu_cuda import Device
 
 CUBLAS_WORKSPACE_BYTES = 32 * 2**20
 _MOST_MEMORY_BOUND_PITCH = 512
-_SHORTEST_PART, _LONGEST_SUM = 2**11, 2**16  # In tokens.
+_MOST_PAIRED_PITCH = 256
+_SHORTEST_PART, _LONGEST_UNCUT, _LONGEST_SUM = 2**11, 2**14, 2**16  # In tokens.
+_EVEN_TOKENS = 256  # XLA can split a sum over a multiple of this without padding it.
+
+LAUNCH_CYCLES = 4000
+_MEMORY_RATE = 12  # Bytes a cycle, for each multiprocessor.
+_PRODUCT_FACTOR = 1.2  # The rate of XLA's large products, over that of mma.sync.
 
 _OF_WEIGHTS = ("d_w_ih", "d_w_hh")
 
 
 def project(rnn: Recurrence, x: jax.Array, w_ih: jax.Array, *, by_xla: bool) -> jax.Array:
     return _multiply("projection", rnn, x.shape[-1], x, w_ih, by_xla)
+
+
+def projection_cycles(rnn: Recurrence, features: int, device: Device) -> float:
+    """An estimate for one layer's projection, with its launch."""
+    groups, tokens, _, gates = _sizes(rnn)
+    size = rnn.dtype.itemsize
+    rate = _PRODUCT_FACTOR * device.mma_rate * device.multiprocessors * 2 / size
+    multiplying = groups * tokens * gates * features * (3 if rnn.tf32x3 else 1) / rate
+    moving = moving_cycles(groups * tokens * (features + gates) * size, device)
+    return LAUNCH_CYCLES + max(multiplying, moving)
+
+
+def moving_cycles(size: int, device: Device) -> float:
+    """An estimate for reading or writing `size` bytes of the GPU's memory."""
+    return size / (_MEMORY_RATE * device.multiprocessors)
 
 
 def gradients(
@@ -61,11 +88,15 @@ def _multiply(
         "d_w_ih": (groups, features, *gates),
         "d_w_hh": (groups, rnn.directions, rnn.pitch, *gates[1:]),
     }[name]
-    if by_xla or not _is_ours(name, rnn, features):
+    if not by_xla and _is_ours(name, rnn, features):
+        product = _product(name, rnn, features)
+        c = product.run({"a": a.reshape(product.a.shape), "b": b.reshape(product.b.shape)})["c"]
+    elif not by_xla and name == "d_w_hh" and _pairs_directions(rnn):
+        c = summed_over_tokens("qp,rgh->qprgh", a, b, lax.Precision.DEFAULT)
+        c = lax.optimization_barrier(c)  # Otherwise XLA might slice the operands after all.
+    else:
         return _by_xla(name, rnn, a, b).reshape(shape)
 
-    product = _product(name, rnn, features)
-    c = product.run({"a": a.reshape(product.a.shape), "b": b.reshape(product.b.shape)})["c"]
     if name != "d_w_hh":
         return c.reshape(shape)
     # The product paired every direction's h with every direction's gradient, which costs less than
@@ -74,9 +105,18 @@ def _multiply(
     return jnp.stack([pairs[:, r, :, r] for r in range(rnn.directions)], axis=1)
 
 
+def _pairs_directions(rnn: Recurrence) -> bool:
+    """Whether twice the arithmetic takes XLA less time than a transposed copy of both operands."""
+    is_quick = xla_precision(rnn) == lax.Precision.DEFAULT
+    return rnn.directions == 2 and is_quick and rnn.pitch <= _MOST_PAIRED_PITCH
+
+
+def xla_precision(rnn: Recurrence) -> lax.Precision:
+    return lax.Precision.HIGHEST if rnn.tf32x3 or not rnn.tensor_cores else lax.Precision.DEFAULT
+
+
 def _by_xla(name: str, rnn: Recurrence, a: jax.Array, b: jax.Array) -> jax.Array:
-    is_accurate = rnn.tf32x3 or not rnn.tensor_cores
-    precision = lax.Precision.HIGHEST if is_accurate else lax.Precision.DEFAULT
+    precision = xla_precision(rnn)
     if name in _OF_WEIGHTS:
         subscripts = "d,rgh->drgh" if name == "d_w_ih" else "rp,rgh->rpgh"
         return summed_over_tokens(subscripts, a, b, precision)
@@ -97,22 +137,32 @@ def summed_over_tokens(
     of_a, of_b, of_result = re.split(",|->", subscripts)
     options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
     tokens = a.shape[1] * a.shape[2]
-    if jax.export.is_symbolic_dim(tokens) or tokens <= _LONGEST_SUM:
+    if jax.export.is_symbolic_dim(tokens) or (size := _part_size(tokens, a.shape[-1])) == tokens:
         return jnp.einsum(f"nij{of_a},nij{of_b}->n{of_result}", a, b, **options)
-
-    # The parts' results should be small beside b. Padding would copy both operands.
-    wanted = min(max(_SHORTEST_PART, 32 * a.shape[-1]), _LONGEST_SUM // 2)
-    size = next((n for n in range(wanted, _LONGEST_SUM + 1) if tokens % n == 0), wanted)
 
     def in_parts(x: jax.Array) -> jax.Array:
         x = lax.collapse(x, 1, 3)
         x = jnp.pad(x, [(0, 0), (0, -tokens % size)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(len(x), -1, size, *x.shape[2:])
+        return x.reshape(x.shape[0], ceil_div(tokens, size), size, *x.shape[2:])
 
     parts = jnp.einsum(f"nij{of_a},nij{of_b}->ni{of_result}", in_parts(a), in_parts(b), **options)
     # Without the barrier, XLA might merge this sum back into the product.
     total: jax.Array = lax.optimization_barrier(parts).sum(1)
     return total
+
+
+def _part_size(tokens: int, width: int) -> int:
+    """How many tokens each part of a sum has.
+
+    Padding copies both operands, so this prefers a size that divides the tokens. For that reason
+    it cuts a shorter sum of an uneven length too, which XLA would pad in order to cut it itself.
+    """
+    if tokens <= (_LONGEST_UNCUT if tokens % _EVEN_TOKENS else _LONGEST_SUM):
+        return tokens
+    # The parts' results should be small beside the operands.
+    enough = _LONGEST_SUM if jax.export.is_symbolic_dim(width) else max(_SHORTEST_PART, 32 * width)
+    wanted = min(enough, _LONGEST_SUM // 2, tokens)
+    return next((n for n in range(wanted, _LONGEST_SUM + 1) if tokens % n == 0), wanted)
 
 
 def _sizes(rnn: Recurrence) -> tuple[int, int, int, int]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 
 from jaxgpu._drop_in.routing import Products
-from jaxgpu._rnn import cuda, in_turn, overlap, plain, spec
+from jaxgpu._rnn import cuda, folding, in_turn, overlap, plain, spec
 from jaxgpu._scan.routing import Scans
 from jaxgpu.ffi.call import Arrays, Shapes
 from jaxgpu.ffi.primitive import Avals, Compute, Kernel, Names
-from jaxgpu.ffi.rnn import named_for
+from jaxgpu.ffi.rnn import Recurrence, named_for
 
 if TYPE_CHECKING:
     from _jaxgpu_cuda import Device
@@ -35,12 +35,20 @@ def _route(operands: Avals, config: spec.Config, device: Device | None, backward
     # Launches limit a loop of single steps, and XLA replays its own kernels as a CUDA graph.
     if "w_hr" in operands or (device and rnn.steps == 1 and config.implementation is None):
         return Route(in_plain_jax, lambda: "plain JAX on XLA, because it is a single step")
+    if device and not backward and folding.pays(operands, config, device):
+        folded = folding.recurrence(operands, config)
+        return _by_kernels(folding.forward, folded, operands, device, backward)
+    run = functools.partial(cuda.backward if backward else cuda.forward, by_xla=not device)
+    return _by_kernels(run, rnn, operands, device, backward)
 
+
+def _by_kernels(
+    run: Compute, rnn: Recurrence, operands: Avals, device: Device | None, backward: bool
+) -> Route:
     def explain() -> str:
         assert device
-        return rnn.explain(device, rnn.plan(device, backward=backward))
+        return rnn.explain(device, backward=backward)
 
-    run = functools.partial(cuda.backward if backward else cuda.forward, by_xla=not device)
     return Route(run, explain, cuda.workspace_bytes(rnn, operands, backward=backward))
 
 
@@ -71,15 +79,8 @@ def _of_a_stack(
     def part(like: Avals) -> Route:
         if spec.depth(like) == 1:
             return _route(like, config, device, backward)
-        rnn = overlap.recurrence(like, config)
-
-        def explain() -> str:
-            assert device
-            kernel = rnn.explain(device, rnn.plan(device, backward=backward))
-            return f"{kernel}, for {rnn.depth} layers at once"
-
-        scratch = cuda.workspace_bytes(rnn, like, backward=backward)
-        return Route(overlap.backward if backward else overlap.forward, explain, scratch)
+        run = overlap.backward if backward else overlap.forward
+        return _by_kernels(run, overlap.recurrence(like, config), like, device, backward)
 
     def run(operands: Arrays, results: Names, config: spec.Config) -> Arrays:
         def compute(own: Arrays, wanted: Names, config: spec.Config) -> Arrays:

@@ -137,7 +137,7 @@ def _explain(operands: Avals, config: Config, device: Device) -> str:
     )
     if not isinstance(plan, StrandPlan):
         return f"a {kind} kernel with {plan}"
-    stock = plan.strand.recurrence(config.is_portable).explain(device, plan.schedule)
+    stock = plan.strand.recurrence(config.is_portable).describe(device, plan.schedule)
     return f"a {kind} kernel with the time loop of the {stock}"
 
 

@@ -90,6 +90,7 @@ class Recurrence:
     tensor_cores: bool
     tf32x3: bool = False  # For float32 on tensor cores: three TF32 products in place of one.
     depth: int = 1  # The layers of a stack, which overlap in time.
+    inputs: int = 0  # The padded width of x, if the forward kernel is to project it.
 
     @property
     def steps(self) -> int:
@@ -128,7 +129,7 @@ class Recurrence:
         return self._may_use_either(self.hidden) and self.pitch in _WIDE_PITCHES
 
     @property
-    def _may_stream(self) -> bool:
+    def may_stream(self) -> bool:
         """Smaller steps never gain from the streaming kernel, and are spared its scratch."""
         if self.portable or not self._may_use_either(self.hidden, self.batch, self.steps):
             return False
@@ -148,8 +149,8 @@ class Recurrence:
         is_one_stock_layer = isinstance(self.cell, str) and self.depth == 1
         operands = (0 if is_one_stock_layer else gates) if backward else 1
         needed: int = 2 * operands * self.stages * units * size
-        if self._may_stream:
-            transposed_weights = 0 if backward else gates * pitch * pitch * size
+        if self.may_stream:
+            transposed_weights = 0 if backward else gates * pitch * (pitch + self.inputs) * size
             needed += layers * (transposed_weights + 32 * ceil_div(self.batch, 64))
         if self._has_ring:  # Slots of 32 rows for each team.
             most_teams = max(80 // ceil_div(pitch, 32), 4)
@@ -217,18 +218,25 @@ class Recurrence:
             tensor_cores=self.tensor_cores,
             tf32x3=self.tf32x3,
             has_ring=self._has_ring,
-            may_stream=self._may_stream,
+            may_stream=self.may_stream,
             stages=self.stages,
+            inputs=self.inputs,
         )
         return plans
 
-    def explain(self, device: Device, plan: RnnPlan) -> str:
+    def explain(self, device: Device, *, backward: bool) -> str:
+        text = self.describe(device, self.plan(device, backward=backward))
+        text += ", which also projects the input" if self.inputs else ""
+        return text + (f", for {self.depth} layers at once" if self.depth > 1 else "")
+
+    def describe(self, device: Device, plan: RnnPlan) -> str:
         arithmetic = ", in three TF32 products" if self.tf32x3 else ""
         of = "Hopper " if device.instructions == "hopper" and not self.portable else ""
         if plan.kernel == "tiny":
             return "tiny kernel, by FMA"
         if plan.kernel == "resident":
             holder = "cluster" if plan.block_units < plan.width else "block"
+            arithmetic = arithmetic if plan.tensor_cores else ", by FMA"
             return (
                 f"resident {of}kernel, {plan.block_units} units a block, "
                 f"{plan.tiles * plan.rows} rows a {holder}{arithmetic}"
@@ -237,7 +245,8 @@ class Recurrence:
             return f"wide {of}kernel, {plan.rows} rows a team, {plan.teams} at a time"
         if plan.kernel == "streaming":
             blocks = f", {plan.splits} blocks a tile" if plan.splits > 1 else ""
-            return f"streaming Hopper kernel, tiles of {plan.rows} by {plan.units}{blocks}"
+            kept = ", with the weights on chip" if plan.keeps_weights else ""
+            return f"streaming Hopper kernel, tiles of {plan.rows} by {plan.units}{blocks}{kept}"
         launches = "" if plan.cooperative else ", with a launch for each step"
         if plan.tensor_cores:
             return (
@@ -262,6 +271,8 @@ class Recurrence:
 
     def _attributes(self, *, backward: bool) -> dict[str, Any]:
         family = "stack" if self.depth > 1 else "rnn"
+        if self.inputs and schedules.is_forced("folded"):
+            family = "folded"
         forced = schedules.attributes(family, functools.partial(self.plans, backward=backward))
         forced |= {"layers": np.int64(self.depth)} if self.depth > 1 else {}
         return (
@@ -283,5 +294,5 @@ class Recurrence:
             "tensor_cores": self.tensor_cores,
             "split": self.tf32x3,  # Stored programs fix this name.
             "has_ring": self._has_ring,
-            "may_stream": self._may_stream,
+            "may_stream": self.may_stream,
         }

@@ -24,9 +24,10 @@ def cheapest(plans: Priced[Plan]) -> Plan:
 def forced(family: str, device: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Offers]:
     """Each call of a family that is lowered here takes the cheapest wanted plan.
 
-    The families are "rnn", "stack", "gemm" and "scan". Under "stack", layers overlap whatever that
-    costs. A call that has no such plan is a LookupError. JAX lowers a jitted function only once, so
-    use a new one. The list that this yields gathers all the plans of each call.
+    The families are "rnn", "stack", "folded", "gemm" and "scan". Under "stack" layers overlap, and
+    under "folded" a forward kernel projects its input, whatever that costs. A call that has no such
+    plan is a LookupError. JAX lowers a jitted function only once, so use a new one. The list that
+    this yields gathers all the plans of each call.
     """
     offers: Offers = []
     token = _forced.set((family, device, is_wanted, offers))

@@ -92,11 +92,18 @@ class AccuracyTest(rnn_problem.TestCase):
         for precision in None, "highest":
             self.check(Problem(pair=True, precision=precision, **EVERYTHING, **sizes))
 
-    @parameterized.parameters(2**16 + 1, 3 * 2**15)
+    @parameterized.parameters(2**14 + 27, 164 * 263, 2**16 + 1, 3 * 2**15)
     def test_a_long_sum_by_xla_is_cut_into_parts(self, tokens):
         a, b = np.random.default_rng(0).uniform(0, 1, (2, 2, 1, tokens, 3)).astype(np.float32)
         summed = products.summed_over_tokens("k,m->km", a, b, jax.lax.Precision.HIGHEST)
         self.assert_close(summed, np.einsum("nijk,nijm->nkm", harness.wide(a), b), 2e-6)
+
+    def test_two_directions_over_many_tokens(self):
+        """On a GPU, XLA takes the gradients of the weights, in parts and for both at once."""
+        problem = Problem("lstm", "float32", 41, 7, 9, 75, pair=True, **EVERYTHING)
+        data, expected = problem.repeated(np.arange(411) % 7)
+        train = jax.jit(lambda *data: problem.train(*data, self.implementation))
+        self.check(problem, train(*data), expected)
 
     def test_gradient_keeps_its_range_step_by_step(self):
         # With a loss on the last step alone, dx fades by many orders. Each step must be right.

@@ -44,7 +44,7 @@ class ResidentTest(TestCase):
     @parameterized.parameters(*range(len(rnn_tilings.RESIDENT_WIDTHS)))
     def test_tiling(self, tiling):
         find = functools.partial(rnn_tilings.resident, loader.query(jax.devices()[0]), tiling)
-        cases = find(tf32x3=False) + find(tf32x3=True)
+        cases = find() + find(tf32x3=True) + find(tf32x3=True, by_fma=True)
         if not cases:
             self.skipTest("this GPU has no such plan")
         for case in cases:
@@ -153,7 +153,7 @@ class StreamingTest(TestCase):
         rows = np.random.default_rng(0).permutation(problem.batch) % distinct
         return problem.but(batch=distinct).repeated(rows)
 
-    @parameterized.parameters(*rnn_tilings.streaming())
+    @parameterized.parameters(*rnn_tilings.streaming(), *rnn_tilings.folded())
     def test_tiles_clusters_and_bands(self, case):
         data, expected = self.data_and_expected(case.problem)
         with case.forced():
@@ -179,6 +179,25 @@ class StreamingTest(TestCase):
         train = jax.jit(jax.vmap(problem.train))
         self.assert_both_passes_take("streaming", train, *data)
         self.check(problem, train(*data), expected)
+
+    def test_a_folded_projection_under_vmap_and_in_inference(self):
+        problem = Problem("lstm", "float16", 6, 300, 24, 400, pair=True, **EVERYTHING)
+        members = [self.data_and_expected(problem.but(seed=seed)) for seed in range(2)]
+        data, expected = jax.tree.map(lambda *parts: np.stack(parts), *members)
+        with rnn_tilings.Case(problem, {"kernel": ["streaming"]}, folds=True).forced():
+            trained = jax.jit(jax.vmap(problem.train))(*data)
+            outputs = jax.jit(jax.vmap(problem.forward))(*data[:2])
+        self.check(problem, trained, expected)
+        self.assert_same_bits(outputs, trained[0])
+
+    def test_a_folded_projection_saves_no_nan_from_the_padding(self):
+        case = rnn_tilings.folded()[0]
+        arguments, masks, _ = case.problem.data
+        layer = functools.partial(case.problem.forward, masks=masks)
+        with case.forced():
+            back = jax.jit(lambda arguments: jax.vjp(layer, arguments)[1])(arguments)
+        (saved,) = (a for a in jax.tree.leaves(back) if a.ndim == 6)
+        self.assertTrue(np.isfinite(saved).all())
 
     def test_nan_and_inf_stay_in_their_rows(self):
         problem = Problem("relu", "float16", 6, 400, 8, 650, state=True)
@@ -214,6 +233,11 @@ class PortableTest(TestCase):
     @parameterized.parameters(*rnn_tilings.wide())
     def test_narrow_layers_through_l2(self, case):
         self.check_case(case)
+
+    @parameterized.parameters(1, 2, 3, 4, 5)
+    def test_tiny_with_fewer_steps_than_it_loads_ahead(self, steps):
+        problem = Problem("lstm", "float16", steps, 21, 9, 8, pair=True, **EVERYTHING)
+        self.check_case(rnn_tilings.Case(problem, {"kernel": ["tiny"]}, portable=True))
 
     @parameterized.product(cell=("lstm", "gru", "tanh"), dtype=("float16", "bfloat16"))
     def test_16_bits_by_fma_as_on_sm_75(self, cell, dtype):

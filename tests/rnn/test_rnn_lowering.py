@@ -14,7 +14,7 @@ from jaxgpu.ffi import loader
 from jaxgpu.ffi.call import custom_call
 from jaxgpu.ffi.gemm import MATMUL
 from jaxgpu.ffi.rnn import BACKWARD, FORWARD
-from rnn_problem import CELLS, DTYPES, EVERYTHING, Problem
+from rnn_problem import CELLS, DTYPES, EVERYTHING, GATES, Problem
 
 PROBLEM = Problem("lstm", "float16", pair=True, **EVERYTHING)
 
@@ -87,6 +87,31 @@ class ProgramTest(harness.TestCase):
         calls = harness.custom_calls(train, jax.ShapeDtypeStruct((batch, 9, 7), dtype), weights)
         self.assertLen(calls.get(MATMUL, []), products)
 
+    @parameterized.parameters(
+        ({}, True),
+        ({"inputs": 29, "pair": True}, True),
+        ({"cell": "gru"}, False),
+        ({"batch": 16}, False),
+        ({"hidden": 2816, "inputs": 2816, "batch": 32}, False),  # L2 cannot hold both weights.
+        ({"cell": "tanh", "hidden": 512, "inputs": 8192, "batch": 256}, False),  # Too few blocks.
+    )
+    def test_which_layers_fold_their_projection(self, changes, folds):
+        problem = Problem("lstm", "float16", 40, 1000, 32, 384).but(**changes)
+        columns = GATES[problem.cell] * problem.hidden
+        like = functools.partial(jax.ShapeDtypeStruct, dtype=np.float16)
+        weights = jaxgpu.RNNWeights(*(like((n, columns)) for n in (problem.inputs, problem.hidden)))
+        x = like((problem.batch, problem.steps, problem.inputs))
+        args = {"x": x, "weights": (weights, weights) if problem.pair else weights}, {}
+
+        (line,) = harness.custom_calls(problem.forward, *args)[FORWARD]
+        self.assertIn('operands = "x w_ih w_hh' if folds else 'operands = "projection', line)
+        (story,) = jaxgpu.explain(problem.forward, *args, gpu="H100")
+        self.assertEqual("projects the input" in story, folds)
+        self.assertNotIn("projects", jaxgpu.explain(problem.forward, *args, gpu="A100")[0])
+        self.assertIn(
+            'operands = "projection', export(jax.jit(problem.forward), *args).mlir_module()
+        )
+
     @parameterized.parameters((1, 2), (2, 0))
     def test_a_single_step_updates_its_state_in_place(self, steps, aliases):
         problem = PROBLEM.but(steps=steps)
@@ -103,6 +128,15 @@ class ProgramTest(harness.TestCase):
             jax.ShapeDtypeStruct((batch,), np.int32),
         )
         self.assertEqual(exported.out_avals[0].shape, (batch, steps, 20))
+
+    @parameterized.product(batch=(200, 1000), sizes=("models, 7", "3, inputs"))
+    def test_export_of_a_long_sum_with_other_sizes_symbolic(self, batch, sizes):
+        models, inputs = jax.export.symbolic_shape(sizes)
+        shapes = (models, batch, 100, inputs), (inputs, 8), (8, 8)
+        x, *weights = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+        train = jax.grad(lambda w, x: jaxgpu.elman(x, jaxgpu.RNNWeights(*w))[0].sum())
+        exported = export(jax.jit(jax.vmap(train, (None, 0))), weights, x)
+        self.assertEqual([a.shape for a in exported.out_avals], [(models, *s) for s in shapes[1:]])
 
     @parameterized.parameters(None, "highest")
     def test_an_exported_layer_names_only_its_own_two_targets(self, precision):
@@ -253,6 +287,18 @@ class HandlerTest(harness.TestCase):
         self.assert_refused("projection must have 6 axes", projection=np.zeros(4, np.float16))
         self.assert_refused("lengths must be S32[1, 3], got S32[2]", lengths=np.int32([1, 2]))
         self.assert_refused("w_hh must be F16, BF16 or F32", w_hh=np.zeros((1, 1, 8, 1, 8), "i4"))
+
+    def test_x_and_w_ih_may_stand_for_the_projection(self):
+        x, w_ih = np.ones((1, 5, 3, 16), np.float16), np.full((1, 16, 1, 1, 8), 0.125, np.float16)
+        h = self.call(projection=None, x=x, w_ih=w_ih)
+        if harness.ON_GPU:
+            self.assert_equal(h, np.full((1, 1, 3, 8), 10))
+        self.assert_refused("unexpected buffer projection", x=x, w_ih=w_ih)
+        self.assert_refused(
+            "w_ih must be F16[1, 8, 1, 1, 8]", projection=None, x=x[..., :8], w_ih=w_ih
+        )
+        self.assert_refused("x's width must be a positive multiple of 8, got 3", x=x[..., :3])
+        self.assert_refused("neither a stack nor a GRU takes x", x=x, attributes={"cell": "gru"})
 
     def test_bad_attributes(self):
         self.assert_refused("cell must be lstm, gru, tanh or relu", attributes={"cell": "mgu"})

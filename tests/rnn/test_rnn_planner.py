@@ -104,8 +104,11 @@ class PlannerTest(harness.TestCase):
             self.assertNotEmpty(rnn_tilings.resident(device, tiling), tiling)
             accurate = rnn_tilings.resident(device, tiling, tf32x3=True)
             self.assertEqual(bool(accurate), tiling in rnn_tilings.RESIDENT_WITH_TF32X3, tiling)
+            by_fma = rnn_tilings.resident(device, tiling, tf32x3=True, by_fma=True)
+            self.assertEqual(bool(by_fma), bool(accurate), tiling)
         stepwise = itertools.product(rnn_tilings.STEPWISE_ROWS, (False, True))
-        for case in *itertools.starmap(rnn_tilings.stepwise, stepwise), *rnn_tilings.streaming():
+        cases = *rnn_tilings.streaming(), *rnn_tilings.folded()
+        for case in *itertools.starmap(rnn_tilings.stepwise, stepwise), *cases:
             self.assertTrue(case.has_both_passes(device), case)
 
     @parameterized.product(cell=CELLS, dtype=("float16", "float32"), backward=(False, True))
@@ -117,6 +120,27 @@ class PlannerTest(harness.TestCase):
         self.assertEqual(plan(batch=64, hidden=256).kernel, "resident")
         self.assertNotEqual(plan(batch=512, hidden=1024, portable=True).kernel, "streaming")
         self.assertLessEqual(plan(slice_of_a_card(), batch=512, hidden=1024).splits, 4)
+
+    def test_a_block_keeps_its_weights_only_if_they_fit_and_all_its_tiles_share_them(self):
+        def keeps(**problem):
+            plans = self.plans(may_stream=True, batch=2048, **problem)
+            return any(getattr(plan, "keeps_weights", False) for plan, _ in plans)
+
+        self.assertTrue(keeps(hidden=384))
+        self.assertFalse(keeps(hidden=384, layers=2))
+        self.assertFalse(keeps(hidden=2048))
+
+    @parameterized.parameters("H100", "A100", "T4")
+    def test_any_gpu_can_run_a_folded_call_with_no_cooperative_launch(self, name):
+        plans = self.plans(harness.card(name), hidden=24, inputs=8)
+        self.assertEqual({plan.kernel for plan, _ in plans}, {"stepwise"})
+        self.assertFalse(all(plan.cooperative for plan, _ in plans))
+
+    def test_accurate_products_are_by_fma_for_a_few_rows_only(self):
+        plan = functools.partial(self.plan, dtype="float32", hidden=128)
+        self.assertFalse(plan(tf32x3=True, batch=32).tensor_cores)
+        self.assertTrue(plan(tf32x3=True, batch=1024).tensor_cores)
+        self.assertEqual(plan(tensor_cores=False, batch=32).kernel, "resident")
 
     def test_a_single_step_of_a_wide_layer_loads_no_weights_to_keep(self):
         self.assertEqual(self.plan(steps=1, hidden=1024).kernel, "stepwise")

@@ -91,6 +91,17 @@ def recurrences():
             layer = functools.partial(getattr(jaxgpu, cell), precision=mode)
             yield training(layer), like(dtype, 256, 4, 8), weights
 
+    # Resets, a clip, inference and a folded projection are compiled in.
+    def clipped(x, weights, resets):
+        return jaxgpu.lstm(x, weights, resets=resets, cell_clip=3.0)
+
+    for dtype, (batch, hidden) in itertools.product(
+        DTYPES[::2], ((256, 32), (256, 136), (1000, 384))
+    ):
+        weights = jaxgpu.RNNWeights(like(dtype, 8, 4 * hidden), like(dtype, hidden, 4 * hidden))
+        yield training(clipped), like(dtype, batch, 40, 8), weights, like("bool", batch, 40)
+        yield jaxgpu.lstm, like(dtype, batch, 40, 8), weights
+
 
 def stacks():
     for cell, (dtype, mode), hidden in [

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgpu.ffi import loader, schedules
-from jaxgpu.ffi.rnn import Recurrence
+from jaxgpu.ffi.rnn import Recurrence, pitch_of
 from rnn_problem import DTYPES, EVERYTHING, Problem
 
 RESIDENT_WIDTHS = (32, 64, 64, 128, 128, 128, 128, 256, 256, 256, 384, 512, 512)
@@ -21,17 +21,21 @@ class Case:
     problem: Problem
     wanted: dict  # The values that each of a plan's fields may have.
     portable: bool = False
+    folds: bool = False
 
     def is_wanted(self, plan):
         return all(getattr(plan, name, None) in values for name, values in self.wanted.items())
 
     def has_both_passes(self, device):
-        own = recurrence(self.problem, self.portable)
-        passes = (own.plans(device, backward=backward) for backward in (False, True))
+        own = recurrence(self.problem, self.portable, self.folds)
+        passes = (
+            own.plans(device, backward=b) for b in ((False,) if self.folds else (False, True))
+        )
         return all(any(self.is_wanted(plan) for plan, _ in plans) for plans in passes)
 
     def forced(self):
-        return schedules.forced("rnn", loader.query(jax.devices()[0]), self.is_wanted)
+        family = "folded" if self.folds else "rnn"
+        return schedules.forced(family, loader.query(jax.devices()[0]), self.is_wanted)
 
 
 def _problems(turn, tf32x3, *sizes):
@@ -42,11 +46,12 @@ def _problems(turn, tf32x3, *sizes):
     return [Problem(*kind, *sizes, **options) for kind in kinds[first:] + kinds[:first]]
 
 
-def resident(device, tiling, tf32x3=False):
+def resident(device, tiling, tf32x3=False, by_fma=False):
     """With one tile in a cluster, and with several if any cell has room for that."""
     found = []
     for turn, tiles in enumerate(([1], [2, 3, 4])):
         wanted = {"kernel": ["resident"], "tiling": [tiling], "tiles": tiles}
+        wanted["tensor_cores"] = [not by_fma]
         problems = _problems(tiling + 5 * turn, tf32x3, 9, 29, 16, RESIDENT_WIDTHS[tiling] - 5)
         cases = (Case(problem, wanted) for problem in problems)
         found += itertools.islice((case for case in cases if case.has_both_passes(device)), 1)
@@ -80,12 +85,42 @@ def streaming():
         options = {"pair": i % 4 == 1, "reverse": i % 4 == 2, "time_major": i % 2 == 0}
         problem = Problem(cell, dtype, 4, 253, 16, 763, **EVERYTHING).but(**options)
         wanted = {"kernel": ["streaming"], "rows": [rows], "units": units, "splits": [splits]}
-        cases.append(Case(problem, wanted))
+        cases.append(Case(problem, wanted | {"keeps_weights": [False]}))
     large = Problem("lstm", "float32", 4, 253, 16, 1403, **EVERYTHING)
+    # With the larger batch, a block takes several tiles in each round.
+    for cell, dtype, batch, pair, splits in [
+        ("lstm", "float16", 125, True, 1),
+        ("gru", "float32", 1500, False, 2),
+        ("tanh", "bfloat16", 1500, False, 4),
+    ]:
+        problem = Problem(cell, dtype, 4, batch, 16, 523 if pair else 267, pair=pair, **EVERYTHING)
+        wanted = {"kernel": ["streaming"], "keeps_weights": [True], "splits": [splits]}
+        cases.append(Case(problem, wanted))
     return [*cases, Case(large, {"kernel": ["streaming"], "band": [2, 4]})]
 
 
-def recurrence(problem, portable):
+def folded():
+    """x is narrower than a stage of k, ends within one, or has more of them than h."""
+    stepwise = {"kernel": ["stepwise"], "cooperative": [False]}
+    cases = []
+    for i, (cell, dtype, inputs, splits) in enumerate(
+        [
+            ("lstm", "float16", 5, 1),
+            ("tanh", "bfloat16", 100, 2),
+            ("lstm", "float32", 333, 4),
+            ("lstm", "float16", 64, 2),
+        ]
+    ):
+        options = {"pair": i % 3 == 0, "reverse": i % 3 == 1, "time_major": i % 2 == 0}
+        problem = Problem(cell, dtype, 5, 253, inputs, 267, **EVERYTHING).but(**options)
+        streaming = {"kernel": ["streaming"], "splits": [splits], "keeps_weights": [i != 1]}
+        for wanted in streaming, stepwise | {"rows": [STEPWISE_ROWS[i]]}:
+            cases.append(Case(problem, wanted, folds=True))
+    by_fma = cases[2].problem.but(dtype="float32", precision="ieee")
+    return [*cases, Case(by_fma, {"kernel": ["stepwise"], "cooperative": [True]}, folds=True)]
+
+
+def recurrence(problem, portable, folds=False):
     tokens = (problem.steps, problem.batch)[:: 1 if problem.time_major else -1]
     return Recurrence(
         problem.cell,
@@ -99,4 +134,5 @@ def recurrence(problem, portable):
         portable=portable,
         tensor_cores=problem.precision != "ieee",
         tf32x3=problem.precision == "highest",
+        inputs=pitch_of(problem.inputs) * folds,
     )

@@ -7,6 +7,7 @@ and of its exact size. In a whole program XLA would carve them from one.
 """
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import os
@@ -40,13 +41,13 @@ def draw(shape, dtype):
 
 def run_forced(case):
     with case.forced():
-        run_recurrence(case.problem, case.portable)
+        run_recurrence(case.problem, case.portable, case.folds)
 
 
-def run_recurrence(problem, portable):
+def run_recurrence(problem, portable, folds=False):
     dtype, batch, steps = jnp.dtype(problem.dtype), problem.batch, problem.steps
     time_major = problem.time_major or problem.hidden % 2 == 0
-    rnn = rnn_tilings.recurrence(problem.but(time_major=time_major), portable)
+    rnn = rnn_tilings.recurrence(problem.but(time_major=time_major), portable, folds)
     tokens, layers = rnn.tokens, (1, rnn.directions)
     gates, pitch, parts = GATES[rnn.cell], rnn.pitch, "hc" if rnn.cell == "lstm" else "h"
 
@@ -62,12 +63,17 @@ def run_recurrence(problem, portable):
         "projection": draw((*tokens, rnn.directions, gates, pitch), dtype),
         "bias": draw((*layers, SLOTS[rnn.cell], pitch), np.float32),
     }
+    if folds:
+        del inputs["projection"]
+        inputs["x"] = draw((*tokens, rnn.inputs), dtype)
+        inputs["w_ih"] = draw((1, rnn.inputs, rnn.directions, gates, pitch), dtype)
     if steps == 1:
         del inputs["bias"]
         inputs |= {name: draw((*layers, gates, pitch), dtype) for name in ("b_ih", "b_hh")}
         inputs["first_h"] = draw((*layers, batch, pitch), dtype)
     outputs = rnn.forward(shared | inputs | states("initial_", "reset_"), save=True)
     saved = {name: outputs[name] for name in rnn.residuals()} | {"d_y": outputs["y"]}
+    rnn = dataclasses.replace(rnn, inputs=0)
     gradients = rnn.backward(shared | saved | states("d_final_"), d_bias=True, d_reset=True)
     assert all(np.isfinite(harness.wide(g)).all() for g in gradients.values()), problem
 
@@ -79,11 +85,13 @@ def recurrence_jobs():
     def add(problems, portable):
         jobs.extend(functools.partial(run_recurrence, problem, portable) for problem in problems)
 
-    cases = rnn_tilings.streaming()
+    cases = rnn_tilings.streaming() + rnn_tilings.folded()
     for tf32x3 in False, True:
         for tiling in range(len(rnn_tilings.RESIDENT_WIDTHS)):
             cases += rnn_tilings.resident(device, tiling, tf32x3)
         cases += [rnn_tilings.stepwise(rows, tf32x3) for rows in rnn_tilings.STEPWISE_ROWS]
+    for tiling in rnn_tilings.RESIDENT_WITH_TF32X3[::3]:
+        cases += rnn_tilings.resident(device, tiling, tf32x3=True, by_fma=True)
     cases += [rnn_tilings.stepwise(16, cooperative=False), *rnn_tilings.wide()]
     jobs += [functools.partial(run_forced, c) for c in cases if c.has_both_passes(device)]
     kinds = ("lstm", "float16", 7), ("gru", "float32", 20), ("relu", "bfloat16", 32)

@@ -64,7 +64,7 @@ class BackwardStrand {
     if (!cursor_.inside()) return;
     load_states<Cell>(d_state_, args_.d_initial, state_offset());
     load_states<Cell>(d_reset_state_, args_.d_reset_state, state_offset());
-    was_reset_ = cursor_.reset_before(-1);
+    was_reset_ = reset_before(-1);
     if (!args_.d_bias) return;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -93,7 +93,7 @@ class BackwardStrand {
     load_if(active, inputs.pre, saved_pre_.at(ahead));
     if constexpr (kSlots > 1) load_if(active, inputs.before, saved_before_.at(ahead));
     fetch_d_y(inputs, ahead);
-    inputs.reset_before = cursor_.reset_before(ahead);
+    inputs.reset_before = reset_before(ahead);
   }
 
   __device__ void prefetch(int ahead) const {
@@ -101,7 +101,7 @@ class BackwardStrand {
     prefetch_to_l2_if(active, saved_pre_.at(ahead));
     if constexpr (kSlots > 1) prefetch_to_l2_if(active, saved_before_.at(ahead));
     prefetch_to_l2_if(active && args_.d_y, d_y_.at(ahead));
-    cursor_.prefetch_reset(ahead);
+    if constexpr (Cell::kMayReset) cursor_.prefetch_reset(ahead);
   }
 
   __device__ void begin(Inputs& inputs) {
@@ -192,6 +192,9 @@ class BackwardStrand {
 
  private:
   __device__ int64_t state_offset() const { return cursor_.state_offset() + unit_; }
+  __device__ uint32_t reset_before(int ahead) const {
+    return Cell::kMayReset ? cursor_.reset_before(ahead) : 0;
+  }
 
   __device__ float* d_bias_row(int slot) const {
     return args_.d_bias + cursor_.state_offset() * kSlots + (slot * args_.problem.pitch + unit_);

@@ -13,8 +13,17 @@ struct State {
   float h = 0, c = 0;
 };
 
-template <CellKind kCell>
-struct CellTraits {
+// What is compiled in beside the kind of cell. A step is so short that testing at run time for what
+// a call lacks would be a large part of it.
+template <class Math_, bool kMayReset_, bool kMayClip_, bool kMaySave_, bool kIsFolded_>
+struct Options {
+  using Math = Math_;
+  static constexpr bool kMayReset = kMayReset_, kMayClip = kMayClip_, kMaySave = kMaySave_;
+  static constexpr bool kIsFolded = kIsFolded_;  // The sums hold the input projection too.
+};
+
+template <CellKind kCell, class Options>
+struct CellTraits : Options {
   static constexpr CellKind kKind = kCell;
   static constexpr int kGates = gate_count(kCell);
   static constexpr int kSlots = slot_count(kCell);
@@ -27,8 +36,10 @@ struct CellTraits {
 };
 
 // Slots: i, f, g, o.
-template <class Math>
-struct Lstm : CellTraits<CellKind::kLstm> {
+template <class Options>
+struct Lstm : CellTraits<CellKind::kLstm, Options> {
+  using Math = typename Options::Math;
+
   struct Jacobian {
     float c_to_h, o_to_h, i_to_c, f_to_c, g_to_c, c_to_c;
   };
@@ -67,7 +78,8 @@ struct Lstm : CellTraits<CellKind::kLstm> {
       g = Math::tanh(pre[2]);
       o = Math::sigmoid(pre[3]);
       c = f * c_before + i * g;
-      clipped = fabsf(c) > problem.cell_clip;  // Not fminf and fmaxf, which would hide a NaN.
+      // Not fminf and fmaxf, which would hide a NaN.
+      clipped = Options::kMayClip && fabsf(c) > problem.cell_clip;
       if (clipped) c = copysignf(problem.cell_clip, c);
       tanh_c = Math::tanh(c);
     }
@@ -75,8 +87,10 @@ struct Lstm : CellTraits<CellKind::kLstm> {
 };
 
 // Slots: r, z, the input half of n, the recurrent half of n.
-template <class Math>
-struct Gru : CellTraits<CellKind::kGru> {
+template <class Options>
+struct Gru : CellTraits<CellKind::kGru, Options> {
+  using Math = typename Options::Math;
+
   struct Jacobian {
     float slot_to_h[4], h_to_h;
   };
@@ -108,8 +122,10 @@ struct Gru : CellTraits<CellKind::kGru> {
 };
 
 // Serves tanh and relu alike: a select is cheaper than a second copy of every kernel.
-template <class Math>
-struct Elman : CellTraits<CellKind::kTanh> {
+template <class Options>
+struct Elman : CellTraits<CellKind::kTanh, Options> {
+  using Math = typename Options::Math;
+
   struct Jacobian {
     float slope;
   };

@@ -39,6 +39,11 @@ __device__ __forceinline__ bool is_reversed(const Problem& problem, int layer) {
   return problem.reverse || direction_of(problem, layer) == 1;
 }
 
+// The time at which a forward pass stands after `done` steps.
+__device__ __forceinline__ int time_after(const Problem& problem, int layer, int done) {
+  return is_reversed(problem, layer) ? problem.steps - 1 - done : done;
+}
+
 __device__ __forceinline__ int length_of(const Problem& problem, const Masks& masks, Place place) {
   if (place.row >= problem.batch) return 0;
   if (!masks.lengths) return problem.steps;

@@ -15,6 +15,7 @@ namespace jaxgpu::rnn {
 template <class Cell, class T, int V, bool kOverlaps = false>
 class ForwardStrand {
   static constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
+  static constexpr int kProjected = Cell::kIsFolded ? 0 : kGates;  // The gates that it loads.
 
  public:
   struct Inputs {
@@ -64,7 +65,7 @@ class ForwardStrand {
   // Loads the initial state, or the reset state if the first step begins with a reset.
   __device__ void start() {
     if (cursor_.inside()) load_states<Cell>(state_, args_.initial, cursor_.state_offset() + unit_);
-    const bool reset = cursor_.reset_before(0);
+    const bool reset = reset_before(0);
 #pragma unroll
     for (int i = 0; i < V; ++i) state_[i] = reset ? reset_state_[i] : state_[i];
   }
@@ -83,18 +84,18 @@ class ForwardStrand {
   // Starts the loads of a step. A row in padding loads nothing, and its results are discarded.
   __device__ void fetch(Inputs& inputs, int ahead) const {
 #pragma unroll
-    for (int gate = 0; gate < kGates; ++gate) {
+    for (int gate = 0; gate < kProjected; ++gate) {
       load_if<kOverlaps>(cursor_.active(ahead), inputs.projection[gate],
                          projection_.at(ahead) + gate * pitch());
     }
-    inputs.reset_after = cursor_.reset_before(ahead + 1);
+    inputs.reset_after = reset_before(ahead + 1);
   }
 
   // Neighbouring lanes share cache sectors, so each asks for one gate only.
   __device__ void prefetch(int ahead) const {
-    prefetch_to_l2_if(cursor_.active(ahead),
+    prefetch_to_l2_if(kProjected && cursor_.active(ahead),
                       projection_.at(ahead) + threadIdx.x % kGates * pitch());
-    cursor_.prefetch_reset(ahead);
+    if constexpr (Cell::kMayReset) cursor_.prefetch_reset(ahead);
   }
 
   __device__ void begin(Inputs& inputs) {
@@ -108,7 +109,7 @@ class ForwardStrand {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) pre_[i][slot] = bias_[slot][i];
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) pre_[i][gate] += inputs.projection[gate][i];
+      for (int gate = 0; gate < kProjected; ++gate) pre_[i][gate] += inputs.projection[gate][i];
     }
     compute_now(pre_);
     compute_now(otherwise_);
@@ -139,10 +140,12 @@ class ForwardStrand {
   __device__ void write() const {
     const auto y = Packed<T, V>::from([&](int i) { return cursor_.live(i) ? h_after_[i] : 0.f; });
     store_if<kOverlaps>(cursor_.inside(), y, y_.at());
+    if constexpr (!Cell::kMaySave) return;
 
     const bool save = cursor_.inside() && args_.residuals.preactivations;
-    const auto pre =
-        Packed<T, V * kSlots>::from([&](int i) { return pre_[i / kSlots][i % kSlots]; });
+    const bool is_spoiled = Cell::kIsFolded && !cursor_.active();  // x's padding may hold NaNs.
+    const auto pre = Packed<T, V * kSlots>::from(
+        [&](int i) { return is_spoiled ? 0.f : pre_[i / kSlots][i % kSlots]; });
     const auto h = Packed<T, V>::from([&](int i) { return cursor_.active() ? before_[i].h : 0.f; });
     const auto c = Packed<float, V>::from([&](int i) { return before_[i].c; });
     store_if(save, pre, saved_pre_.at());
@@ -173,6 +176,9 @@ class ForwardStrand {
 
  private:
   __device__ int pitch() const { return args_.problem.pitch; }
+  __device__ uint32_t reset_before(int ahead) const {
+    return Cell::kMayReset ? cursor_.reset_before(ahead) : 0;
+  }
 
   template <class Bias>
   __device__ void join_biases(int layer) {

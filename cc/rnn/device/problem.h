@@ -1,5 +1,5 @@
-// The recurrence as the kernels see it. The input projection and the weight gradients are
-// ordinary matrix products, and happen outside.
+// The recurrence as the kernels see it. The weight gradients are ordinary matrix products, and
+// happen outside. So does the input projection, unless it is *folded* into each step's product.
 #pragma once
 
 #include "common/device/dtype.h"
@@ -57,6 +57,8 @@ struct Problem {
   float cell_clip;  // Infinity for none.
   GeneratedCell generated = {};
   int stages = 1;  // In a stack, the number of layers plus the feeds between them.
+  int inputs = 0;  // D, a multiple of kUnitAlignment, if the projection is folded.
+  bool has_resets = false, saves = false;  // `saves` says whether the call writes residuals.
 
   constexpr bool is_generated() const { return cell == CellKind::kGenerated; }
   constexpr int gates() const { return is_generated() ? generated.gates : gate_count(cell); }
@@ -99,6 +101,7 @@ struct ForwardArgs {
 
   Problem problem;
   const void* projection;  // [..., R, G, H]: x @ w_ih
+  const void *x, *w_ih;    // [..., D] and [N, D, R, G, H], in place of `projection`
   const void* w_hh;        // [N, R, H, G, H]
   const float* bias;       // [N, R, S, H], optional
   GateBiases gate_biases;  // optional, in place of `bias`
@@ -168,7 +171,7 @@ struct GeneratedArgs {
   Problem problem;
   const void* w_hh;
   Masks masks;        // Always null: the cell applies its own masks.
-  uint32_t* carried;  // [words, N, B, H], for the kernels that keep nothing on chip.
+  uint32_t* carried;  // [words, N, B, H], for the kernels that keep no state on chip.
   void* buffers[kMostBuffers];
 };
 

@@ -62,11 +62,11 @@ struct Fragments {
 
   Fragments() = default;
 
-  // Rounds the weights for mma, unless three TF32 products need all their bits.
-  __device__ Fragments(const Slab<T>& slab, bool tf32x3) {
+  // Rounds the weights for mma, unless the product needs all their bits.
+  __device__ Fragments(const Slab<T>& slab, bool is_exact) {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
-      const auto row = [&](int m) { return tf32x3 ? slab.rows[m] : round_for_mma(slab.rows[m]); };
+      const auto row = [&](int m) { return is_exact ? slab.rows[m] : round_for_mma(slab.rows[m]); };
       const auto even = row(2 * pair), odd = row(2 * pair + 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -134,6 +134,42 @@ class Tf32x3PanelSums {
 
  private:
   float main_[2][4] = {}, cross_[2][kChains][4] = {};
+};
+
+// Adds up a value over the four lanes of a group, each of which took its own chunks of k.
+__device__ __forceinline__ float sum_in_group(float own) {
+  const float pair = own + __shfl_xor_sync(~0u, own, 1);
+  return pair + __shfl_xor_sync(~0u, pair, 2);
+}
+
+// PanelSums by FMA, for rows 0 and 1. Tensor cores take as long for those as for eight rows, and
+// three TF32 products then take longer than this.
+class FmaPanelSums {
+ public:
+  static_assert(kFmaRows == 2);
+  struct Operand {
+    Chunk<float> rows[kFmaRows];
+  };
+
+  __device__ void add(const Fragments<float>& weights, const Operand& operand) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int k = i / 4, m = i % 4;
+      const float weight = weights.a[m / 2][k / 2][k % 2 * 2 + m % 2];
+#pragma unroll
+      for (int row = 0; row < kFmaRows; ++row) {
+        sums_[row][m] = fmaf(weight, operand.rows[row][k], sums_[row][m]);
+      }
+    }
+  }
+
+  // The whole warp must call this.
+  __device__ Packed<float, 4> row(int odd) const {
+    return Packed<float, 4>::from([&](int m) { return sum_in_group(sums_[odd][m]); });
+  }
+
+ private:
+  float sums_[kFmaRows][4] = {};
 };
 
 }  // namespace jaxgpu::rnn

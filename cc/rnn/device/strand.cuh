@@ -10,7 +10,7 @@
 //   step()                        makes operand(gate)
 //   write(), finish()             both write the round's results, and `finish` goes on to the next
 //   store_state()                 after the last round
-//   pause(is_last), resume()      between rounds, in the kernels that keep nothing on chip
+//   pause(is_last), resume()      between rounds, in the kernels that keep no state on chip
 //   move_down(rows)               becomes the strand of a later row
 //
 // The exception is a stock cell's backward pass, whose calls are in backward_strand.cuh.

@@ -1,4 +1,4 @@
-// A cell thread's part in one round, for the kernels that keep nothing on chip between steps.
+// A cell thread's part in one round, for the kernels that keep no state on chip between steps.
 #pragma once
 
 #include "rnn/device/off_chip/stepwise_tiling.h"
@@ -9,7 +9,7 @@ namespace jaxgpu::rnn {
 // One tile's product. Whatever lies past `rows`, `units` or `depth` reads as zero.
 template <class T>
 struct Factors {
-  const T* weights;  // The tile's first weight in w_hh.
+  const T* weights;  // The tile's first weight, in w_hh or w_ih.
   int weight_pitch, gate_pitch;
   const T* operand;  // The tile's first row of the operand.
   int64_t operand_pitch;
@@ -33,6 +33,28 @@ __device__ __forceinline__ Factors<T> factors_of(const Args& args, Place corner,
           static_cast<int>(p.batch - corner.row),
           p.pitch - corner.unit,
           kForward ? p.pitch : pitch,
+          round % 2 == 0};
+}
+
+// The factors of a tile's input projection, in a round that is not the first.
+template <class T, int kGates>
+__device__ __forceinline__ Factors<T> input_factors(const ForwardArgs& args, Place corner,
+                                                    int round) {
+  const Problem& p = args.problem;
+  const int64_t group = group_of(p, corner.layer), time = time_after(p, corner.layer, round - 1);
+  const int64_t row_tokens = p.time_major ? 1 : p.steps;
+  const int64_t token =
+      group * p.steps * p.batch + time * (p.time_major ? p.batch : 1) + corner.row * row_tokens;
+  const int64_t first_gate =
+      (group * p.inputs * p.directions + direction_of(p, corner.layer)) * kGates;
+  return {static_cast<const T*>(args.w_ih) + first_gate * p.pitch + corner.unit,
+          p.directions * kGates * p.pitch,
+          p.pitch,
+          static_cast<const T*>(args.x) + token * p.inputs,
+          row_tokens * p.inputs,
+          static_cast<int>(p.batch - corner.row),
+          p.pitch - corner.unit,
+          p.inputs,
           round % 2 == 0};
 }
 
@@ -147,6 +169,11 @@ class BackwardRound {
   typename BackwardStrand<Cell, T, V>::Inputs inputs_ = {};
   bool is_first_, is_last_;
 };
+
+template <class Args, class Cell>
+inline constexpr bool kIsFolded = false;
+template <class Cell>
+inline constexpr bool kIsFolded<ForwardArgs, Cell> = Cell::kIsFolded;
 
 template <class Args, class Cell, class T, int V>
 using Round = std::conditional_t<std::is_same_v<Args, BackwardArgs>, BackwardRound<Cell, T, V>,

@@ -5,7 +5,7 @@
 // once. A `Product` type has:
 //
 //   Cell, T, kPass, kGeometry
-//   compute(factors, shared, await_operand)   leaves a tile's sums in shared memory
+//   compute(terms, shared, await_operand)   leaves the sum of a tile's products in shared memory
 #pragma once
 
 #include "common/device/grid_barrier.cuh"
@@ -23,7 +23,8 @@ __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* 
   static constexpr Geometry kG = Product::kGeometry;
   constexpr int V = std::min(kG.rows * kG.units / kThreads, 4);
   constexpr int kRowsAtOnce = kThreads * V / kG.units;
-  using Round = rnn::Round<Args, typename Product::Cell, typename Product::T, V>;
+  using Cell = typename Product::Cell;
+  using Round = rnn::Round<Args, Cell, typename Product::T, V>;
 
   const int first_row = threadIdx.x * V / kG.units, unit = threadIdx.x * V % kG.units;
   const auto cells = [&](int row) {
@@ -35,7 +36,13 @@ __device__ __forceinline__ void run_tile(const Args& args, typename Product::T* 
       Span(args.problem, args.masks, Product::kPass, corner, kG.rows).includes(round - 1);
   const auto multiply = [&] {
     if (!multiplies) return await_operand();
-    Product::compute(Round::factors(args, scratch, corner, round), shared, await_operand);
+    const auto recurrent = Round::factors(args, scratch, corner, round);
+    if constexpr (kIsFolded<Args, Cell>) {
+      const auto input = input_factors<typename Product::T, Cell::kGates>(args, corner, round);
+      Product::compute({recurrent, input}, shared, await_operand);
+    } else {
+      Product::compute({recurrent}, shared, await_operand);
+    }
   };
   const auto sums_of = [&](int row) {
     return [&, row](int panel) {

@@ -17,14 +17,16 @@ struct FmaProduct {
       geometry({Arithmetic::kFma, kLeastRows}, kPass, Cell::kGates, kInstructions);
   static_assert(kGeometry.units == kPanelSize);
 
-  template <class Await>
-  __device__ static void compute(const Factors<T>& f, uint8_t* shared, Await await_operand) {
+  template <int kTerms, class Await>
+  __device__ static void compute(const Factors<T> (&terms)[kTerms], uint8_t* shared,
+                                 Await await_operand) {
     await_operand();
     const int warp = threadIdx.x / kWarpSize;
     const int panel = warp % kGeometry.panels, split = warp / kGeometry.panels;
     if (split < kGeometry.splits) {
       Sums sums = {};
-      add(f, panel, split, sums);
+#pragma unroll
+      for (const Factors<T>& f : terms) add(f, panel, split, sums);
       store(sums, reinterpret_cast<float*>(shared) + split * kLeastRows * kGeometry.sum_pitch() +
                       panel * kPanelSize);
     }
@@ -58,14 +60,10 @@ struct FmaProduct {
     }
   }
 
-  // Adds up the sums of a group's four lanes, each of which took its own chunks of k.
   __device__ static void store(const Sums& sums, float* to) {
 #pragma unroll
     for (int row = 0; row < kLeastRows; ++row) {
-      const auto total = Packed<float, 4>::from([&](int m) {
-        const float pair = sums[row][m] + __shfl_xor_sync(~0u, sums[row][m], 1);
-        return pair + __shfl_xor_sync(~0u, pair, 2);
-      });
+      const auto total = Packed<float, 4>::from([&](int m) { return sum_in_group(sums[row][m]); });
       if (lane_in_group() == row % 4)
         total.store(to + row * kGeometry.sum_pitch() + 4 * lane_group());
     }

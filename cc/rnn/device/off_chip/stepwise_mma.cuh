@@ -73,43 +73,13 @@ class MmaProduct {
   static constexpr Geometry kGeometry =
       geometry({kArithmetic, kRows}, kPass, Cell::kGates, kInstructions);
 
-  template <class Await>
-  __device__ static void compute(const Factors<T>& f, uint8_t* shared, Await await_operand) {
-    const uint32_t ring = __cvta_generic_to_shared(shared);
-    const int turns = (f.depth + kDepth - 1) / kDepth;
-    const auto first_k = [&](int turn) {
-      return (f.from_the_end ? turns - 1 - turn : turn) * kDepth;
-    };
-
-    // Start copying the first weights while other blocks still work on the operand.
-#pragma unroll 1
-    for (int turn = 0; turn < min(turns, kG.stages - 1); ++turn) {
-      copy_weights(f, first_k(turn), ring + turn * kG.stage_bytes());
-    }
-    await_operand();
-#pragma unroll 1
-    for (int turn = 0; turn < kG.stages - 1; ++turn) {
-      if (turn < turns) copy_operand(f, first_k(turn), ring + turn * kG.stage_bytes());
-      commit_copies();
-    }
-
+  template <int kTerms, class Await>
+  __device__ static void compute(const Factors<T> (&terms)[kTerms], uint8_t* shared,
+                                 Await await_operand) {
     Sums sums;
-    int full = 0, spent = (kG.stages - 1) * kG.stage_bytes();
-#pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
-      wait_for_copies<kG.stages - 2>(kG.stages - 2);
-      __syncthreads();
-      if (const int later = turn + kG.stages - 1; later < turns) {
-        copy_weights(f, first_k(later), ring + spent);
-        copy_operand(f, first_k(later), ring + spent);
-      }
-      commit_copies();
-      multiply(shared + full, sums);
-      spent = full;
-      full = full == (kG.stages - 1) * kG.stage_bytes() ? 0 : full + kG.stage_bytes();
-    }
-
-    __syncthreads();
+    add(terms[0], shared, await_operand, sums);
+#pragma unroll
+    for (int i = 1; i < kTerms; ++i) add(terms[i], shared, [] {}, sums);
     store(sums, reinterpret_cast<float*>(shared));
     __syncthreads();
   }
@@ -136,6 +106,44 @@ class MmaProduct {
   __device__ static int first_unit() { return warp() % kG.warps_across * kWarpUnits; }
   __device__ static int first_row() { return warp() / kG.warps_across % kG.warps_down * kWarpRows; }
   __device__ static int split() { return warp() / (kG.warps_across * kG.warps_down) % kG.splits; }
+
+  template <class Await>
+  __device__ static void add(const Factors<T>& f, uint8_t* shared, Await await_operand,
+                             Sums& sums) {
+    const uint32_t ring = __cvta_generic_to_shared(shared);
+    const int turns = (f.depth + kDepth - 1) / kDepth;
+    const auto first_k = [&](int turn) {
+      return (f.from_the_end ? turns - 1 - turn : turn) * kDepth;
+    };
+
+    // Start copying the first weights while other blocks still work on the operand.
+#pragma unroll 1
+    for (int turn = 0; turn < min(turns, kG.stages - 1); ++turn) {
+      copy_weights(f, first_k(turn), ring + turn * kG.stage_bytes());
+    }
+    await_operand();
+#pragma unroll 1
+    for (int turn = 0; turn < kG.stages - 1; ++turn) {
+      if (turn < turns) copy_operand(f, first_k(turn), ring + turn * kG.stage_bytes());
+      commit_copies();
+    }
+
+    int full = 0, spent = (kG.stages - 1) * kG.stage_bytes();
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      wait_for_copies<kG.stages - 2>(kG.stages - 2);
+      __syncthreads();
+      if (const int later = turn + kG.stages - 1; later < turns) {
+        copy_weights(f, first_k(later), ring + spent);
+        copy_operand(f, first_k(later), ring + spent);
+      }
+      commit_copies();
+      multiply(shared + full, sums);
+      spent = full;
+      full = full == (kG.stages - 1) * kG.stage_bytes() ? 0 : full + kG.stage_bytes();
+    }
+    __syncthreads();
+  }
 
   __device__ static void copy_weights(const Factors<T>& f, int k, uint32_t stage) {
     if constexpr (kPass == Pass::kForward) {

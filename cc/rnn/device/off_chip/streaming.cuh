@@ -149,8 +149,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads + kCellThreads, 1)
   sm90::cluster_sync();
   if (warp < 4) {
     sm90::shrink_registers<40>();
-    if (warp == 0) feed_weights(args, launch);
-    if (warp == 1) feed_operand(args, launch);
+    if (warp == 0) feed_weights<kIsFolded<Args, Cell>>(args, launch);
+    if (warp == 1) feed_operand<kIsFolded<Args, Cell>>(args, launch);
     if (threadIdx.x == 2 * kWarpSize) announce_ends(args.problem, launch);
     if (threadIdx.x == 3 * kWarpSize) admit_cells(args.problem, launch);
   } else if (warp < 8) {

@@ -14,7 +14,7 @@ namespace jaxgpu::rnn::streaming {
 
 // This block's place in its cluster.
 __device__ __forceinline__ int rank_in(const Launch& launch) {
-  return blockIdx.x % launch.geometry.splits;
+  return blockIdx.x & (launch.geometry.splits - 1);
 }
 
 struct Task {
@@ -34,23 +34,33 @@ struct Task {
   }
 };
 
+__device__ __forceinline__ uint32_t first_tile(const Launch& launch) {
+  return blockIdx.x / launch.geometry.splits;
+}
+
+__device__ __forceinline__ Task task_of(const Launch& launch, uint32_t tile, int round) {
+  const Geometry& g = launch.geometry;
+  const auto [band, within] = launch.band_tiles.divide(tile);
+  uint32_t stripe = band * g.band, column = within;
+  if (g.band > 1) {
+    const uint32_t height = min(uint32_t(g.stripes) - stripe, uint32_t(g.band));
+    stripe += column % height, column /= height;
+  }
+  const auto [layer, down] = launch.down.divide(stripe);
+  const Place corner = {layer, down * g.rows, int(column * g.units)};
+  return {round, corner, launch.counters + int64_t{stripe} * (kCounterBytes / 4),
+          round * uint32_t(g.across) * g.splits};
+}
+
 template <class Visit>
 __device__ __forceinline__ void for_each_task(const Problem& problem, const Launch& launch,
                                               Visit visit) {
   const Geometry& g = launch.geometry;
-  const uint32_t stripes = g.stripes, across = g.across, down = g.down, tiles = stripes * across;
-  const uint32_t clusters = gridDim.x / g.splits;
-  uint32_t tile = blockIdx.x / g.splits;
+  const uint32_t tiles = uint32_t(g.stripes) * uint32_t(g.across), clusters = gridDim.x / g.splits;
+  uint32_t tile = first_tile(launch);
 #pragma unroll 1
   for (int round = 0; round <= problem.steps;) {
-    const uint32_t first_line = tile / (g.band * across) * g.band;
-    const uint32_t height = min(stripes - first_line, uint32_t(g.band));
-    const uint32_t within = tile - first_line * across, stripe = first_line + within % height;
-    const Place corner = {int(stripe / down), stripe % down * g.rows,
-                          int(within / height * g.units)};
-    visit(Task{round, corner, launch.counters + int64_t{stripe} * (kCounterBytes / 4),
-               round * across * g.splits});
-
+    visit(task_of(launch, tile, round));
     tile += clusters;
     if (tile >= tiles) tile -= tiles, ++round;
   }
@@ -58,14 +68,18 @@ __device__ __forceinline__ void for_each_task(const Problem& problem, const Laun
 
 extern __shared__ __align__(1024) uint8_t swizzled_shared[];
 
-// The sums as [row][m], then the ring, whose stages are a tile's weights and then its operand.
+// The sums as [row][m], any kept weights, and then the ring. A stage holds a stretch of the tile's
+// weights, unless they are kept, and then the same stretch of its operand.
 class Shared {
  public:
   __device__ explicit Shared(const Geometry& g) : g_(g) {}
 
   __device__ sm90::Ring ring() const {
-    return {start() + g_.sum_bytes(), g_.stage_bytes(), g_.stages};
+    return {kept() + uint32_t(g_.kept_bytes), g_.stage_bytes(), g_.stages};
   }
+
+  __device__ uint32_t kept() const { return start() + g_.sum_bytes(); }
+  __device__ uint32_t weights_kept() const { return barrier(4); }  // It has only one phase.
 
   // Runs of 8 values are permuted, so that four rows of a column span the banks.
   __device__ uint32_t sum(int row, int m) const {
@@ -86,7 +100,8 @@ class Shared {
     sm90::mbarrier_init(sums_read(), g_.splits * kCellThreads);
     sm90::mbarrier_init(cells_may_start(), 2);
     sm90::mbarrier_init(cells_done(), kCellThreads);
-    ring().set_up(2, kGroupThreads / kWarpSize);
+    sm90::mbarrier_init(weights_kept(), 1);
+    ring().set_up(g_.keeps_weights ? 1 : 2, kGroupThreads / kWarpSize);
   }
 
   __device__ void arrive_in_every_block(uint32_t barrier) const {

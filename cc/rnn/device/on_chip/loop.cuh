@@ -17,8 +17,11 @@
 
 namespace jaxgpu::rnn {
 
-// Cell warps load one step ahead, from lines that they asked L2 for this many steps ahead.
+// Cell warps load up to L::kStepsAhead steps ahead, from lines that they asked L2 for this many
+// steps ahead.
 inline constexpr int kPrefetchSteps = 6;
+// A thread loads more than one step ahead only as far as this many bytes of inputs reach.
+inline constexpr int kMostBytesAhead = 96;
 
 template <class L, bool kOverlaps, class Args, class Port>
 __device__ __forceinline__ void run_strand(const Args& args, Place place, Span span, Port& port) {
@@ -34,16 +37,12 @@ __device__ __forceinline__ void run_strand(const Args& args, Place place, Span s
     port.operand_sent(round);
   };
 
-  typename Strand::Inputs inputs = {};
-  strand.fetch(inputs, 0);
-  strand.start();
-  send(0);
-
-#pragma unroll 1
-  for (int round = 0; round < span.steps; ++round) {
+  using Inputs = typename Strand::Inputs;
+  constexpr int kAhead = std::clamp<int>(kMostBytesAhead / sizeof(Inputs), 1, L::kStepsAhead);
+  const auto take_round = [&](int round, Inputs& inputs) {
     // This part overlaps the multipliers' product.
     strand.begin(inputs);
-    strand.fetch(inputs, 1);
+    strand.fetch(inputs, kAhead);
     strand.prefetch(kPrefetchSteps);
 
     // The critical path.
@@ -56,6 +55,21 @@ __device__ __forceinline__ void run_strand(const Args& args, Place place, Span s
     send(round + 1);
 
     strand.finish();
+  };
+
+  // The sets of inputs take turns, since moving one to other registers would wait for its loads.
+  Inputs inputs[kAhead] = {};
+#pragma unroll
+  for (int turn = 0; turn < kAhead; ++turn) strand.fetch(inputs[turn], turn);
+  strand.start();
+  send(0);
+#pragma unroll 1
+  for (int first = 0; first < span.steps; first += kAhead) {
+#pragma unroll
+    for (int turn = 0; turn < kAhead; ++turn) {
+      if (turn > 0 && first + turn == span.steps) break;
+      take_round(first + turn, inputs[turn]);
+    }
   }
   strand.store_state();
 }

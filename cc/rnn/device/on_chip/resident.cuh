@@ -25,8 +25,9 @@ class Multiplier {
   static constexpr int kFragmentBytes = kWarpSize * sizeof(Chunk<T>);
   static constexpr int kSpareRegisters = L::kMultiplierRegisters - L::kWeightRegisters;
   static constexpr int kChains =
-      kSpareRegisters >= (L::kTf32x3 ? 56 : 40) && kSpilledSlabs == 0 ? 2 : 1;
-  using Sums = std::conditional_t<L::kTf32x3, Tf32x3PanelSums<kChains>, PanelSums<kChains>>;
+      kSpareRegisters >= (L::kIsExact ? 56 : 40) && kSpilledSlabs == 0 ? 2 : 1;
+  using ExactSums = std::conditional_t<L::kByFma, FmaPanelSums, Tf32x3PanelSums<kChains>>;
+  using Sums = std::conditional_t<L::kIsExact, ExactSums, PanelSums<kChains>>;
 
  public:
   // Loads this warp's weights, to registers as far as they go and then to `spill_area`.
@@ -95,7 +96,7 @@ class Multiplier {
     const bool inside = has_panel(p) && row < problem.pitch && unit < problem.pitch;
     return Fragments<T>(Slab<T>::template load<L::kPass>(
                             w_hh + (row * pitch + gate * problem.pitch + unit), pitch, inside),
-                        L::kTf32x3);
+                        L::kIsExact);
   }
 
   // Each lane reads back only what it wrote, so this needs no barrier.

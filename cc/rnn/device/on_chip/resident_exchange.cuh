@@ -17,14 +17,15 @@
 namespace jaxgpu::rnn {
 
 // A tiling's geometry for one cell, dtype and pass, as constants that device code can use.
-template <class Cell_, class T_, Pass kPass_, int kTiling, bool kTf32x3_>
+template <class Cell_, class T_, Pass kPass_, int kTiling, Arithmetic kArithmetic>
 struct Layout {
   using Cell = Cell_;
   using T = T_;
   static constexpr Pass kPass = kPass_;
-  static constexpr bool kTf32x3 = kTf32x3_;
+  static constexpr bool kIsExact = kArithmetic != Arithmetic::kTensorCore;
+  static constexpr bool kByFma = kArithmetic == Arithmetic::kFma;
   static constexpr int kUnits = kTilings[kTiling].units;
-  static constexpr int kThreadUnits = kTilings[kTiling].thread_units;
+  static constexpr int kThreadUnits = kTilings[kTiling].thread_units, kStepsAhead = 1;
   static constexpr Geometry kGeometry = geometry(kTilings[kTiling], kPass, Cell::kGates, sizeof(T));
   static constexpr int kBlocks = kGeometry.blocks;
   static constexpr bool kClustered = kBlocks > 1;
@@ -36,7 +37,7 @@ struct Layout {
       (kThreadUnits == 2 ? 88 : 96) + (kPass == Pass::kBackward ? 8 : 0);
   static constexpr int kMultiplierRegisters =
       kInstructions.can_move_registers()
-          ? std::clamp(kWeightRegisters + (kTf32x3 ? 72 : 48), 128, 256 - kLeanCellRegisters)
+          ? std::clamp(kWeightRegisters + (kIsExact ? 72 : 48), 128, 256 - kLeanCellRegisters)
           : kUnmovedRegisters;
   static constexpr int kCellRegisters = 256 - kMultiplierRegisters;
 };
@@ -150,7 +151,7 @@ class CellPort : Exchange<L> {
     const Turn turn = {tile_, round};
     const uint32_t to = operand_ + Base::stage(turn) +
                         (Base::operand_offset(0, gate * L::kUnits) - Base::kOperandStart);
-    const auto rounded = L::kTf32x3 ? values : round_for_mma(values);
+    const auto rounded = L::kIsExact ? values : round_for_mma(values);
     if constexpr (kG.remote_operand) {
 #pragma unroll
       for (int block = 0; block < L::kBlocks; ++block) {
@@ -198,7 +199,8 @@ class MultiplierPort : Exchange<L> {
       : Base(exchange), rows_(rows), first_m_(first_panel * kPanelSize) {
     const int k = split * kG.warp_slabs * kSlabSize<T> + lane_in_group() * kChunkSize<T>;
     const int m = (kG.remote_sums ? first_m_ % L::kUnits : first_m_) + 4 * lane_group();
-    operand_ = keep_in_register(this->stages_ + Base::operand_offset(lane_group(), k));
+    const int row = L::kByFma ? 0 : lane_group();
+    operand_ = keep_in_register(this->stages_ + Base::operand_offset(row, k));
     sums_ = keep_in_register(
         this->stages_ + Base::sum_offset(kG.remote_sums ? rank : split, 2 * lane_in_group(), m));
   }
@@ -206,9 +208,16 @@ class MultiplierPort : Exchange<L> {
   __device__ void await_operand(Turn turn) const { this->template await<Base::kOperand>(turn); }
 
   // Rows that the tile lacks hold garbage, which reaches only their own sums. Those are not sent.
-  __device__ Chunk<T> read_operand(Turn turn, int slab) const {
-    return load_shared<T, kChunkSize<T>>(operand_ + Base::stage(turn) +
-                                         slab * kTileRows * kSlabBytes);
+  __device__ auto read_operand(Turn turn, int slab) const {
+    const auto read = [&](int row) {
+      return load_shared<T, kChunkSize<T>>(operand_ + Base::stage(turn) +
+                                           (slab * kTileRows + row) * kSlabBytes);
+    };
+    if constexpr (L::kByFma) {
+      return FmaPanelSums::Operand{{read(0), read(1)}};
+    } else {
+      return read(0);
+    }
   }
 
   template <class Sums>

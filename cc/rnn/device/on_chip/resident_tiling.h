@@ -21,6 +21,7 @@ namespace jaxgpu::rnn {
 inline constexpr int kPanelSize = 32;
 inline constexpr int kSlabBytes = 64;
 inline constexpr int kTileRows = 8;
+inline constexpr int kFmaRows = 2;  // The most that a tile has if its product is by FMA.
 
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kRegisterSlabs = 8;  // 128 registers a thread; the rest go to shared memory.
@@ -43,9 +44,11 @@ struct Tiling {
   int units;         // U. A cluster has width / U blocks.
   int thread_units;  // Adjacent units of one row that a cell thread owns.
 
-  // Three TF32 products are bound by the tensor cores, so they gain nothing from tilings with
-  // fewer, busier cell threads.
-  constexpr bool serves_tf32x3() const { return thread_units == 2; }
+  // The accurate kinds of arithmetic are bound by the product, so they gain nothing from tilings
+  // with fewer, busier cell threads.
+  constexpr bool serves(Arithmetic arithmetic) const {
+    return arithmetic == Arithmetic::kTensorCore || thread_units == 2;
+  }
 };
 
 inline constexpr Tiling kTilings[] = {
@@ -117,7 +120,7 @@ struct Schedule {
   int tiles;       // Tiles per cluster. One tile's product overlaps another's cells and exchange.
   int rows;        // Rows per tile. Fewer than 8 wastes tensor-core work but shortens the rest.
   int tile_warps;  // Cell warps that serve a tile.
-  bool tf32x3;     // Each product is three TF32 products.
+  Arithmetic arithmetic;
 
   int64_t clusters_per_layer(const Problem& problem) const {
     return ceil_div(problem.batch, tiles * rows);

@@ -17,6 +17,8 @@ struct Layout {
   using T = T_;
   static constexpr Pass kPass = kPass_;
   static constexpr int kPitch = kPitch_, kThreadUnits = 1;
+  // A forward step is shorter than a load from L2.
+  static constexpr int kStepsAhead = kPass == Pass::kForward ? 4 : 1;
 };
 
 // The cell loop's port, and the product behind it.
@@ -80,7 +82,9 @@ class Port {
   }
 
  private:
-  static constexpr int kChains = ceil_div(4, kGates);  // Four chains in all hide an FMA's latency.
+  // Four chains in all hide an FMA's latency. With two for each gate, one gate can also end early,
+  // and its activation overlaps the other gates' FMAs.
+  static constexpr int kChains = std::max<int>(ceil_div(4, kGates), kForward ? 2 : 1);
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 

@@ -21,7 +21,7 @@ struct Layout {
   using T = T_;
   using Ring = wide::Ring<kTiles>;
   static constexpr Pass kPass = kPass_;
-  static constexpr int kThreadUnits = kThreadUnits_;
+  static constexpr int kThreadUnits = kThreadUnits_, kStepsAhead = 1;
   static constexpr Budget kBudget = budget(kPass, Cell::kGates, kDType<T>, kTiles, kInstructions);
   static constexpr int kSumPitch = kBudget.sum_pitch();
   static_assert(kBudget.registers <= kUnmovedRegisters);
@@ -76,6 +76,9 @@ class Multiplier {
   static constexpr int kPanels = L::kBudget.panels, kTiles = L::kBudget.tiles;
   static constexpr int kBatch = L::kBudget.batch_slabs;
   static constexpr int kChains = kPanels == 1 ? 2 : 1;  // To hide an mma's latency.
+  // The slabs that a warp waits for at a time. Scaled ones need their whole batch's largest scale.
+  static constexpr int kAwaited = kIsScaled<T> ? kBatch : kBatch % 4 ? 3 : 4;
+  static_assert(kBatch % kAwaited == 0);
 
   struct Sums {
     float values[kPanels][kTiles][kChains][4];
@@ -133,24 +136,34 @@ class Multiplier {
     const std::byte *values = slot + ring_.offset(row, k),
                     *scales = slot + ring_.scale_offset(row, k);
     Parcel<T, kTiles> parcels[kBatch] = {};
-    const auto poll = [&](auto is_wanted) {
+    const auto poll = [&](int first, auto is_wanted) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int i = first; i < kBatch; ++i) {
         parcels[i].poll(is_wanted(i), values + slab(i) * ring_.slab_bytes(),
                         scales + slab(i) * ring_.slab_scale_bytes());
       }
-      bool missing = false;
-#pragma unroll
-      for (const auto& parcel : parcels) missing |= parcel.is_missing();
-      return __any_sync(~0u, missing);
     };
-    bool missing = poll([&](int i) { return slab(i) < g_.slabs; });
-    while (missing) missing = poll([&](int i) { return parcels[i].is_missing(); });
+    const auto await = [&](int first) {
+      const auto is_missing = [&](int i) { return parcels[i].is_missing(); };
+      const auto lacks_any = [&] {
+        bool missing = false;
+#pragma unroll
+        for (int i = 0; i < kAwaited; ++i) missing |= is_missing(first + i);
+        return __any_sync(~0u, missing);
+      };
+      while (lacks_any()) poll(first, is_missing);
+    };
+
+    // The first slabs are multiplied while later ones are still on their way. A branch before the
+    // first wait would spoil that, since ptxas would then wait for all the loads together.
+    poll(0, [&](int i) { return slab(i) < g_.slabs; });
+    await(0);
     if constexpr (kIsScaled<T>) share_scale<kFirst>(parcels, sums);
 
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (slab(i) >= g_.slabs) break;
+      if (i > 0 && i % kAwaited == 0) await(i);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool is_held = kFirst && i < L::kBudget.held_slabs;
