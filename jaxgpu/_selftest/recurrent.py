@@ -35,7 +35,7 @@ def cases(setting: Setting) -> list[Case]:
     return [
         _layer(setting, "gru", "tf32", steps=256, batch=16, hidden=24, masks="lengths resets"),
         _layer(setting, "lstm", "float16", steps=128, batch=64, hidden=128),
-        _layer(setting, "lstm", "highest", steps=128, batch=32, hidden=128, masks="resets"),
+        _layer(setting, "lstm", "highest", steps=24, batch=512, hidden=128, masks="resets"),
         _layer(setting, "gru", "bfloat16", steps=128, batch=64, hidden=256, masks="lengths"),
         _layer(setting, "elman", "tf32", steps=128, batch=32, hidden=512),
         _layer(setting, "lstm", "float16", steps=64, batch=16, hidden=1024, masks="lengths"),

@@ -64,7 +64,7 @@ class FitCostsTest(harness.TestCase):
     def test_recovers_changed_constants(self):
         changed = {"resident_start": 4500, "resident_slab": 25, "wide_link": 2200}
         changed |= {"stepwise_barrier": 2500, "streaming_start": 20000, "tiny_start": 4000}
-        self.make_up_times("rnn", draw("rnn", 40), **changed)
+        self.make_up_times("rnn", draw("rnn", 60), **changed)
         _, samples = fit_costs.read_samples([self.file])
         before = constants("rnn")
         costs = fit_costs.fit(samples, list(before.values()))

@@ -194,7 +194,7 @@ class CasesTest(harness.TestCase):
 
         # XLA takes the small products that leave a fused loop.
         everywhere = {"tiny FMA", "packing", "row-gather", "LayerNorm", "generated", "XLA"}
-        on_hopper = {"resident", "wide", "streaming", "stepwise", "wgmma"}
+        on_hopper = {"resident", "resident FMA", "wide", "streaming", "stepwise", "wgmma"}
         on_turing = {"resident", "wide", "stepwise", "stepwise FMA", "mma.sync", "FMA"}
         self.assertEqual(kinds("H100"), everywhere | on_hopper)
         self.assertEqual(kinds("T4"), everywhere | on_turing)
