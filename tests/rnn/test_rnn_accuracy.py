@@ -98,13 +98,6 @@ class AccuracyTest(rnn_problem.TestCase):
         summed = products.summed_over_tokens("k,m->km", a, b, jax.lax.Precision.HIGHEST)
         self.assert_close(summed, np.einsum("nijk,nijm->nkm", harness.wide(a), b), 2e-6)
 
-    def test_two_directions_over_many_tokens(self):
-        """On a GPU, XLA takes the gradients of the weights, in parts and for both at once."""
-        problem = Problem("lstm", "float32", 41, 7, 9, 75, pair=True, **EVERYTHING)
-        data, expected = problem.repeated(np.arange(411) % 7)
-        train = jax.jit(lambda *data: problem.train(*data, self.implementation))
-        self.check(problem, train(*data), expected)
-
     def test_gradient_keeps_its_range_step_by_step(self):
         # With a loss on the last step alone, dx fades by many orders. Each step must be right.
         problem = Problem("lstm", steps=60, batch=8, inputs=32, hidden=64)

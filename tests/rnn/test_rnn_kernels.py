@@ -291,6 +291,12 @@ class KernelTest(TestCase):
             train(*case.problem.data)  # Leaves other results in the next call's memory.
             self.check(problem, train(*data), expected)
 
+    def test_two_directions_over_many_tokens(self):
+        """XLA takes the gradients of the weights, in parts and for both directions at once."""
+        problem = Problem("lstm", "float32", 41, 7, 9, 75, pair=True, **EVERYTHING)
+        data, expected = problem.repeated(np.arange(411) % 7)
+        self.check(problem, jax.jit(problem.train)(*data), expected)
+
     def test_two_hundred_thousand_steps(self):
         """The layer forgets quickly, so the oracle need only run over the end."""
         problem = Problem("gru", steps=200, batch=2, inputs=4, hidden=24)
