@@ -23,8 +23,8 @@ CODE = {
 
 
 class DocsTest(parameterized.TestCase):
-    @parameterized.named_parameters(CODE.items())
-    def test_page(self, code):
+    def run_page(self, code):
+        """The names that it defines."""
         for package in re.findall(
             r"^(?:import|from) (torch|flax|equinox|haiku)", code, re.MULTILINE
         ):
@@ -32,7 +32,11 @@ class DocsTest(parameterized.TestCase):
                 self.skipTest(f"needs {package}")
         names = {}
         exec(code, names)
-        self.assertIn("jaxgpu", names)
+        return names
+
+    @parameterized.named_parameters(CODE.items())
+    def test_page(self, code):
+        self.assertIn("jaxgpu", self.run_page(code))
 
     @harness.needs("flax")
     @harness.needs("equinox")
@@ -54,7 +58,7 @@ class DocsTest(parameterized.TestCase):
         for_an_h100 = functools.partial(jaxgpu.explain, gpu="H100")
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), mock.patch("jaxgpu.explain", for_an_h100):
-            exec(CODE[name], {})
+            self.run_page(CODE[name])
         shown = "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL)).splitlines()
         self.assertLen(printed.getvalue().splitlines(), len(shown))
         for actual, line in zip(printed.getvalue().splitlines(), shown, strict=True):
